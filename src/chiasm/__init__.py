@@ -1,0 +1,56 @@
+"""Pre-train, fine-tune and evaluate vision-language models from raw photos."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from chiasm.errors import ChiasmError, DataError, RunError, SettingsError
+
+if TYPE_CHECKING:
+    from chiasm.checking import check
+    from chiasm.data.formats import import_dataset
+    from chiasm.runs.run import Run, evaluate, load, predict
+    from chiasm.tour import demo
+    from chiasm.training.verbs import finetune, pretrain
+
+__version__ = "0.1.0"
+__all__ = [
+    "ChiasmError",
+    "DataError",
+    "Run",
+    "RunError",
+    "SettingsError",
+    "check",
+    "demo",
+    "evaluate",
+    "finetune",
+    "import_dataset",
+    "load",
+    "predict",
+    "pretrain",
+]
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+# The verbs need torch, which takes seconds to import; `chiasm --help` should not wait for it.
+_HOMES = {
+    "Run": "runs.run",
+    "check": "checking",
+    "demo": "tour",
+    "evaluate": "runs.run",
+    "finetune": "training.verbs",
+    "import_dataset": "data.formats",
+    "load": "runs.run",
+    "predict": "runs.run",
+    "pretrain": "training.verbs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'chiasm' has no attribute {name!r}")
+    return getattr(import_module(f"chiasm.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,165 @@
+"""`check`: what training would read, every row that it would skip, and what it would cost."""
+
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from chiasm.config import PathLike, Settings, read_settings
+from chiasm.console import progress
+from chiasm.data import photos
+from chiasm.data.columns import INPUT_ROLES, Needs
+from chiasm.data.rows import Picture, Row, distinct_pictures, read_rows, refuse_if_too_bad, with_photo_faults
+from chiasm.data.splits import assign_splits
+from chiasm.data.tables import Data
+from chiasm.encoders.cache import RegionCache, RegionMemory
+from chiasm.encoders.corpus import Corpus, cut_rows
+from chiasm.errors import DataError, RunError
+from chiasm.nn.hardware import choose_hardware
+from chiasm.tasks.base import Task
+from chiasm.training.data import TrainingData, split_training_data
+from chiasm.training.schedule import planned_steps, seconds_per_step
+from chiasm.training.start import start_kind
+from chiasm.training.step import Stepper
+from chiasm.training.verbs import task_for
+
+_PHOTOS_TO_TIME = 24
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """From timing the real extractor and the real training step on a few rows."""
+
+    hardware: str
+    text_encoder: str | None
+    cut_rows: int
+    photos_to_extract: int
+    extraction_seconds: float
+    cache_bytes: int
+    run_bytes: int  # at its largest, with a checkpoint
+    steps: int
+    training_seconds: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    data: str
+    task: str | None
+    sources: dict[str, str]
+    rows: int
+    photos: int
+    splits: dict[str, int]
+    labels: dict[str, int]
+    bad_rows: list[str]
+    obstacle: str | None = None  # why training would stop
+    estimate: Estimate | None = None
+    no_estimate: str | None = None  # why there is none, though the data is fit to train on
+
+
+def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, **settings: Any) -> Findings:
+    """Read `data` as training would, decoding every photo. Without a `task`, its columns suggest one."""
+    chosen = read_settings(Settings, settings, config)
+    start_kind(chosen)
+    needs = task_for(chosen).needs if chosen.task else Needs(optional=(*INPUT_ROLES, "label"))
+    table = read_rows(data, needs, chosen, group_by=chosen.group_by)
+    if not chosen.task and (name := _likely_task(table.sources)):
+        chosen = chosen.model_copy(update={"task": name})
+        table = read_rows(data, task_for(chosen).needs, chosen, group_by=chosen.group_by)
+    rows = with_photo_faults(table.all, _undecodable(distinct_pictures(table.all)))
+    good = [row for row in rows if not row.fault]
+    findings = Findings(
+        data=table.name,
+        task=chosen.task,
+        sources=table.sources,
+        rows=len(rows),
+        photos=len(distinct_pictures(good)),
+        splits={},
+        labels=dict(Counter(row.label for row in good if row.label).most_common()),
+        bad_rows=[row.complaint for row in rows if row.fault],
+    )
+    if not chosen.task:
+        return replace(findings, no_estimate="training needs a label, or both an image and a text")
+    try:
+        refuse_if_too_bad([row for row in rows if row.split != "test"], chosen.max_bad_fraction)
+        splits = Counter(row.split for row in assign_splits(rows, chosen) if not row.fault)
+        findings = replace(findings, splits=dict(splits))
+        training = split_training_data(rows, table.sources, task_for(chosen), chosen)
+        return (
+            replace(findings, estimate=_estimate(training, task_for(chosen), chosen))
+            if estimate
+            else findings
+        )
+    except DataError as error:
+        return replace(findings, obstacle=str(error))
+    except RunError as error:  # Being offline is no reason to withhold the rest.
+        return replace(findings, no_estimate=str(error))
+
+
+def _likely_task(sources: dict[str, str]) -> str | None:
+    if "label" in sources:
+        return "classify"
+    return "pretrain" if "image" in sources and "text" in sources else None
+
+
+def _undecodable(pictures: Sequence[Picture]) -> dict[str, str]:
+    def fault(picture: Picture) -> str | None:
+        try:
+            photos.decode(picture.source, at_least=1)
+        except DataError as error:
+            return str(error)
+        return None
+
+    faults = {}
+    with ThreadPoolExecutor(os.cpu_count()) as pool, progress("Decoding", len(pictures)) as bar:
+        for picture, cause in zip(pictures, pool.map(fault, pictures), strict=True):
+            if cause:
+                faults[picture.digest] = cause
+            bar.advance()
+    return faults
+
+
+def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estimate:
+    hardware = choose_hardware(settings)
+    start = start_kind(settings)(settings, data.train)
+    count = max(settings.batch_size, _PHOTOS_TO_TIME)
+    few = data.train[:: max(len(data.train) // count, 1)][:count]
+    with tempfile.TemporaryDirectory() as scratch:
+        memory = RegionMemory(start.extractor(Path(scratch, "extractor"), hardware))
+        seconds_per_photo = _time_extraction(memory, few)
+        extractor_bytes = sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file())
+    regions = [memory[picture.digest] for picture in distinct_pictures(few)]
+    photo_bytes = sum(array.nbytes for each in regions for array in vars(each).values()) / max(
+        len(regions), 1
+    )
+    absent = len(RegionCache(memory.extractor).absent(data.rows))
+    config, network, corpus, _ = start.build(task, replace(data, rows=few), memory)
+    pace = seconds_per_step(Stepper(network, config.new_task().objectives(), corpus, config.settings), 1.0)
+    steps = planned_steps(settings, len(data.train))
+    if settings.max_minutes:
+        fitting = int(60 * settings.max_minutes / pace)
+        steps = min(steps, fitting) if settings.steps or settings.epochs else fitting
+    whole = Corpus(data.train, start.tokenizer, memory)
+    return Estimate(
+        hardware=str(hardware),
+        text_encoder=config.settings.text_encoder,
+        cut_rows=len(cut_rows(whole, config.architecture.max_text_tokens)),
+        photos_to_extract=absent,
+        extraction_seconds=absent * seconds_per_photo,
+        cache_bytes=round(absent * photo_bytes),
+        # The best weights, and a checkpoint of the latest with Adam's two moments.
+        run_bytes=extractor_bytes + 4 * sum(parameter.nbytes for parameter in network.parameters()),
+        steps=steps,
+        training_seconds=steps * pace,
+    )
+
+
+def _time_extraction(memory: RegionMemory, rows: Sequence[Row]) -> float:
+    memory.fill(rows[:4])  # Loads the networks and builds their kernels.
+    count, began = len(memory.absent(rows)), time.perf_counter()
+    memory.fill(rows)
+    return (time.perf_counter() - began) / max(count, 1)

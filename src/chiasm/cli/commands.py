@@ -1,0 +1,178 @@
+"""The commands. Each touches `chiasm.<verb>`, and with it torch, only when it runs."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import chiasm
+from chiasm.cli import printing
+from chiasm.cli.options import with_settings
+from chiasm.config import GROUPS, HardwareSettings, TableSettings
+
+app = typer.Typer(
+    help="Pre-train, fine-tune and evaluate vision-language models from raw photos.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_DATA = "A CSV, TSV, JSON Lines, Parquet or Excel table, or a folder of photos."
+Data = Annotated[Path, Argument(help=_DATA)]
+RunPath = Annotated[Path, Argument(help="A run folder.")]
+Out = Annotated[Path, Option("--out", help="The run folder to make.")]
+Recipe = Annotated[Path | None, Option("--config", help="A TOML file of settings. Flags win over it.")]
+Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out, if there is one.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in --out.")]
+TaskName = Annotated[str | None, Option(help="The default is what the run was trained for.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"chiasm {chiasm.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+@with_settings(HardwareSettings)
+def demo(
+    out: Annotated[Path | None, Option(help="Where to work. The default is a new ./chiasm-demo.")] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Pre-train, fine-tune and evaluate on generated scenes, with no download."""
+    result = chiasm.demo(out, **settings)
+    printing.as_json(asdict(result)) if json else printing.demo(result)
+
+
+@app.command()
+@with_settings(*GROUPS)
+def check(
+    data: Data,
+    config: Recipe = None,
+    estimate: Annotated[bool, Option(help="Load the model, to time it on a few rows.")] = True,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Show what would be read, every bad row, and the disk and time that training needs."""
+    findings = chiasm.check(data, config=config, estimate=estimate, **settings)
+    printing.as_json(asdict(findings)) if json else printing.findings(findings)
+    if findings.obstacle:
+        raise chiasm.DataError(f"Training would stop. {findings.obstacle}")
+
+
+@app.command("import")
+def import_dataset(
+    format: Annotated[str, Argument(help="The dataset's name: flickr8k.")],
+    source: Annotated[Path, Argument(help="Its folder or annotation file, as it is shipped.")],
+    output: Annotated[Path, Option("--output", "-o", help="The rows to write, such as rows.jsonl.")],
+    images: Annotated[Path | None, Option(help="The photos' folder, if it lies elsewhere.")] = None,
+) -> None:
+    """Turn a public dataset into rows."""
+    chiasm.import_dataset(format, source, output, images)
+
+
+@app.command()
+@with_settings(*GROUPS, without=("task", "negatives"))
+def pretrain(
+    data: Annotated[list[Path], Argument(help=_DATA)],
+    out: Out,
+    config: Recipe = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Pre-train on photos with text, from a text encoder or from an earlier run."""
+    run = chiasm.pretrain(*data, out=out, config=config, resume=resume, overwrite=overwrite, **settings)
+    printing.trained(run, json)
+
+
+@app.command()
+@with_settings(*GROUPS, without=("objectives", "mask_rate"))
+def finetune(
+    data: Data,
+    out: Out,
+    config: Recipe = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Train for a task, from a text encoder or from an earlier run."""
+    run = chiasm.finetune(data, out=out, config=config, resume=resume, overwrite=overwrite, **settings)
+    printing.trained(run, json)
+
+
+@app.command()
+@with_settings(TableSettings, HardwareSettings)
+def evaluate(
+    run: RunPath,
+    data: Data,
+    task: TaskName = None,
+    split: Annotated[
+        str | None, Option(help="train, val, test or all. Default: test, else val, else all.")
+    ] = None,
+    max_photos: Annotated[int | None, Option(help="Use only the rows of the first N photos.")] = None,
+    score_unknown_labels: Annotated[
+        bool, Option("--score-unknown-labels", help="Count a label that the run lacks as wrong, and go on.")
+    ] = False,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Score a run on data with answers."""
+    scores = chiasm.evaluate(
+        run,
+        data,
+        task=task,
+        split=split,
+        max_photos=max_photos,
+        score_unknown_labels=score_unknown_labels,
+        **settings,
+    )
+    printing.as_json(scores) if json else printing.scores(scores)
+
+
+@app.command()
+@with_settings(TableSettings, HardwareSettings)
+def predict(
+    run: RunPath,
+    data: Annotated[Path | None, Argument(help=_DATA)] = None,
+    image: Annotated[
+        list[str] | None, Option(help="One input's photo, in place of DATA. May repeat.")
+    ] = None,
+    text: Annotated[str | None, Option(help="One input's text, in place of DATA.")] = None,
+    task: TaskName = None,
+    split: Annotated[str | None, Option(help="train, val or test. The default is all rows.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write a .jsonl, .json, .csv, .tsv or .parquet file.")
+    ] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Answer for one input, or for every row of DATA."""
+    from chiasm.data.output import check_output, write_rows
+
+    if output:
+        check_output(output, data)
+    answer = chiasm.predict(run, data, image=image or None, text=text, task=task, split=split, **settings)
+    rows = answer if data else [answer]
+    if output:
+        write_rows(output, rows)
+    if json:
+        printing.as_json({"predictions": rows} if data else answer)
+    elif output:
+        print(f"Wrote {len(rows):,} predictions to {output}")
+    else:
+        printing.predictions(rows)

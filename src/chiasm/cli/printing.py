@@ -1,0 +1,96 @@
+"""Results, for standard output."""
+
+import json
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from chiasm.errors import listing
+
+if TYPE_CHECKING:
+    from chiasm.checking import Findings
+    from chiasm.runs.run import Run
+    from chiasm.tour import DemoResult
+
+
+def as_json(value: Mapping[str, Any]) -> None:
+    print(json.dumps(value, default=str))
+
+
+def scores(values: Mapping[str, float]) -> None:
+    _table(
+        {name: f"{value:,}" if isinstance(value, int) else f"{value:.2f}" for name, value in values.items()}
+    )
+
+
+def trained(run: "Run", in_json: bool) -> None:
+    validation = run.metrics["validation"]
+    if in_json:
+        as_json(validation | {"run": run.path, "report": run.folder.report})
+    else:
+        scores(validation)
+        print(f"These are validation scores. The report is {run.folder.report}")
+
+
+def predictions(rows: Sequence[Mapping[str, Any]]) -> None:
+    for row in rows:
+        shown = {name: value for name, value in row.items() if not isinstance(value, list)}
+        print("  ".join(f"{k}: {v:.3f}" if isinstance(v, float) else f"{k}: {v}" for k, v in shown.items()))
+
+
+def findings(found: "Findings") -> None:
+    from rich.filesize import decimal
+
+    from chiasm.console import clock
+
+    lines = {
+        "Data": found.data,
+        "Task": found.task,
+        "Columns": ", ".join(
+            role if role == name else f"{role}={name}" for role, name in found.sources.items()
+        ),
+        "Rows": f"{found.rows:,}, of which {len(found.bad_rows):,} cannot be used",
+        "Photos": f"{found.photos:,}",
+        "Splits": ", ".join(f"{name} {count:,}" for name, count in found.splits.items()),
+        "Labels": listing((f"{name} ({count:,})" for name, count in found.labels.items()), 10),
+        "No estimate": found.no_estimate,
+    }
+    if cost := found.estimate:
+        lines |= {
+            "Text encoder": cost.text_encoder,
+            "Long texts": f"{cost.cut_rows:,} training rows will be cut",
+            "Extraction": f"{cost.photos_to_extract:,} new photos, about {clock(cost.extraction_seconds)}",
+            "Training": f"{cost.steps:,} steps, about {clock(cost.training_seconds)} on {cost.hardware}",
+            "Disk": f"{decimal(cost.cache_bytes)} more in the cache, up to {decimal(cost.run_bytes)} for the run",
+        }
+    _table({name: value for name, value in lines.items() if value})
+    for line in found.bad_rows:
+        print(line)
+
+
+def demo(result: "DemoResult") -> None:
+    # The README's one-line command leaves `chiasm` off the PATH.
+    program = "python -m chiasm" if sys.argv[0].endswith("__main__.py") else shlex.quote(sys.argv[0])
+    example = [str(result.run), "--image", str(result.example_image), "--text", result.example_text]
+    print(f"""
+Accuracy on questions about unseen scenes   {result.accuracy:.1f}%
+The same model with shuffled images         {result.shuffled_accuracy:.1f}%
+Image gain after pre-training               {result.image_gain:.2f} (1 would mean it ignores the picture)
+
+Reports, with curves and examples:
+  {result.report}
+  {result.pretraining_report}
+
+Ask it something:
+  {program} predict {shlex.join(example)}
+
+Then try your own table, with columns image, text and label:
+  {program} check photos.csv
+  {program} finetune photos.csv --task classify --out runs/mine""")
+
+
+def _table(lines: Mapping[str, str]) -> None:
+    width = max(map(len, lines))
+    for name, value in lines.items():
+        print(f"{name:<{width}}  {value}")

@@ -1,0 +1,148 @@
+"""Every setting, typed. Flags, recipe files and keyword arguments all end up in `Settings`."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from chiasm.errors import SettingsError, suggest
+
+PathLike = str | os.PathLike[str]
+Size = Literal["tiny", "small", "base", "large"]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_names(value: Any) -> Any:
+    """Accept "a,b" and ["a", "b"] alike."""
+    parts = [value] if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple):
+        return value
+    return [name.strip() for part in parts for name in str(part).split(",") if name.strip()]
+
+
+def _as_mapping(value: Any) -> Any:
+    """Accept {"text": "title"} and the command line's ["text=title"] alike."""
+    pairs = [value] if isinstance(value, str) else value
+    if not isinstance(pairs, list | tuple):
+        return value
+    if not all("=" in str(pair) for pair in pairs):
+        raise ValueError("write ROLE=COLUMN, as in text=title")
+    return {role.strip(): source for role, source in (pair.split("=", 1) for pair in pairs)}
+
+
+Source = Annotated[str, BeforeValidator(_path_as_text)]
+Names = Annotated[list[str], BeforeValidator(_as_names)]
+Columns = Annotated[dict[str, str], BeforeValidator(_as_mapping)]
+
+
+class _Group(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A copy in which the settings that were left open (None) take these values."""
+        return self.model_copy(update={k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+
+class TableSettings(_Group):
+    """Data"""
+
+    column: Columns = Field(
+        {}, description="Where a role comes from: text=title, 'image=images/{id}.jpg', table=brand,colour."
+    )
+    encoding: str | None = Field(None, description="A text table's encoding. Detected when not given.")
+
+
+class SplitSettings(_Group):
+    """Splits"""
+
+    group_by: str | None = Field(None, description="Rows that share this column's value stay in one split.")
+    val_fraction: float | None = Field(
+        None, gt=0, le=0.5, description="Share held out when there are no val rows (0.1, up to 2,000 photos)."
+    )
+    allow_overlap: bool = Field(False, description="Train on rows whose photo is also in val or test.")
+    max_bad_fraction: float = Field(0.05, ge=0, le=1, description="Stop when more rows than this are bad.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the split, the start and every random draw.")
+
+
+class HardwareSettings(_Group):
+    """Hardware"""
+
+    device: str = Field("auto", description="auto, cpu, cuda, cuda:1 or mps.")
+    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="auto is bf16 where it is native.")
+
+
+class ModelSettings(_Group):
+    """Model"""
+
+    model: Source = Field("visualbert", description="A model's name, or a run folder to go on from.")
+    size: Size | None = Field(None, description="tiny (no download), small (the default), base or large.")
+    text_encoder: Source | None = Field(None, description="A BERT-family hub id or folder to start from.")
+    detector: Source | None = Field(None, description="An object detector's hub id or folder, or 'grid'.")
+    backbone: Source | None = Field(None, description="A timm CNN's hub id or folder, or 'pixels'.")
+    image_size: int | None = Field(
+        None, ge=32, le=1536, description="Photos are scaled to about this many pixels squared (256)."
+    )
+    min_regions: int | None = Field(None, ge=0, description="Detections kept however unsure (10).")
+    max_regions: int | None = Field(None, ge=0, description="Most detections kept for a photo (36).")
+    max_text_tokens: int | None = Field(None, ge=8, description="Longer text is cut to this length (128).")
+
+
+class TrainingSettings(_Group):
+    """Training"""
+
+    task: str | None = Field(None, description="What to fine-tune for: classify or retrieval.")
+    objectives: Names | None = Field(None, description="What to pre-train on. The default is the model's.")
+    mask_rate: float = Field(0.15, gt=0, lt=1, description="Share of word pieces that pre-training hides.")
+    negatives: int = Field(2, ge=1, description="Wrong pairs set against each true pair in retrieval.")
+    epochs: float | None = Field(None, gt=0, description="Passes over the data (5; more for small tables).")
+    steps: int | None = Field(None, ge=1, description="Optimiser steps.")
+    max_minutes: float | None = Field(None, gt=0, description="Train for this long, extraction aside.")
+    batch_size: int = Field(32, ge=1, description="Rows in one optimiser step.")
+    accumulate: int = Field(1, ge=1, description="Split each batch into this many passes, to save memory.")
+    learning_rate: float | None = Field(None, gt=0, description="The peak rate. The default fits the size.")
+    warmup: float = Field(0.1, ge=0, le=1, description="Share of the steps over which the rate rises.")
+    weight_decay: float = Field(0.01, ge=0, description="AdamW's decay; none on biases and norms.")
+    dropout: float | None = Field(None, ge=0, lt=1, description="Dropout (0.1; none at size tiny).")
+    validations: int | None = Field(None, ge=1, description="Times to validate (8; fewer in a short run).")
+
+
+class Settings(HardwareSettings, TrainingSettings, ModelSettings, SplitSettings, TableSettings):
+    """The settings of `pretrain`, `finetune` and `check`."""
+
+
+GROUPS = (TableSettings, SplitSettings, ModelSettings, TrainingSettings, HardwareSettings)
+
+_S = TypeVar("_S", bound=_Group)
+
+
+def read_settings(kind: type[_S], given: Mapping[str, Any], recipe: PathLike | None = None) -> _S:
+    """Check `given` (None means "not given") laid over a TOML recipe."""
+    values = _read_recipe(Path(recipe)) if recipe is not None else {}
+    for name in (*values, *given):
+        if name not in kind.model_fields:
+            where = f" in {recipe}" if name in values else ""
+            raise SettingsError(f"Unknown setting {name!r}{where}. {suggest(name, kind.model_fields)}")
+    try:
+        return kind(**values | {name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"].removeprefix("Value error, ")
+        raise SettingsError(f"{flag(str(fault['loc'][0]))} cannot be {fault['input']!r}: {cause}.") from None
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _read_recipe(path: Path) -> dict[str, Any]:
+    try:
+        recipe = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"Cannot read the recipe {path}: {error}") from None
+    return {name.replace("-", "_"): value for name, value in recipe.items()}

@@ -1,0 +1,107 @@
+"""Which of a table's columns fills each role: by its name, or as `--column` says."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from chiasm.data.tables import Table, column_key
+from chiasm.errors import DataError, SettingsError, listing, suggest
+
+ROLES = ("id", "image", "text", "table", "label", "split")
+INPUT_ROLES = ("image", "text", "table")
+
+_FIELD = re.compile(r"\{([^{}]+)\}")
+_TAKES_SEVERAL = ("image", "table")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The roles that a job reads. A row must fill all of `required`, and at least one input."""
+
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Source:
+    """One column, several (`brand,colour`), or a template (`images/{id}.jpg`)."""
+
+    role: str
+    written: str
+    keys: tuple[str, ...]
+    is_template: bool = False
+
+    def read(self, cells: Mapping[str, Any]) -> Any:
+        if self.is_template:
+            values = {key: as_text(cells.get(key)) for key in self.keys}
+            # Half a path names no photo, while half a sentence is still a sentence.
+            filled = all(values.values()) if self.role == "image" else any(values.values())
+            return _FIELD.sub(lambda field: values[column_key(field[1])], self.written) if filled else None
+        if self.role == "table" and self.keys != ("table",):
+            return {key: cells.get(key) for key in self.keys}
+        return [cells.get(key) for key in self.keys] if self.keys[1:] else cells.get(self.keys[0])
+
+
+def as_text(cell: Any) -> str:
+    """A cell as the user typed it: a data frame's 7.0 is the CSV's 7, and an empty cell is ""."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return str(cell).strip()
+
+
+def expected_keys(*mappings: Mapping[str, str]) -> set[str]:
+    """Every column name that could mark a header line."""
+    sources = [source for mapping in mappings for source in mapping.values()]
+    names = [name for source in sources for name in (source, *source.split(","), *_FIELD.findall(source))]
+    return {*ROLES, *map(column_key, names)}
+
+
+def check_roles(mapping: Mapping[str, str]) -> None:
+    for role in mapping:
+        if role not in ROLES:
+            raise SettingsError(f"--column {role}=... names no role. {suggest(role, ROLES)}")
+
+
+def find_sources(
+    table: Table, needs: Needs, given: Mapping[str, str], remembered: Mapping[str, str]
+) -> dict[str, Source]:
+    """`given` must fit the table. `remembered`, a run's own mapping, is used where it does."""
+    sources = {}
+    for role in ("id", "split", *needs.required, *needs.optional):
+        if given.get(role) == "":  # `--column text=` switches a role off.
+            continue
+        candidates = [given[role]] if role in given else [remembered.get(role, role), role]
+        for written in candidates:
+            source = _parse(role, written, table)
+            if not (absent := [key for key in source.keys if key not in table.columns]):
+                sources[role] = source
+                break
+            if role in given:
+                raise missing_column(table, absent[0], f"--column {role}={written}")
+    absent = [role for role in needs.required if role not in sources]
+    if not absent and not any(role in sources for role in INPUT_ROLES):
+        absent = [role for role in needs.optional if role in INPUT_ROLES]
+    if absent:
+        raise DataError(
+            f"{table.name} has no {absent[0]!r} column. Its columns are: {listing(table.columns.values())}. "
+            f"Name the one to use with --column {absent[0]}=NAME."
+        )
+    return sources
+
+
+def missing_column(table: Table, key: str, asker: str) -> DataError:
+    hint = suggest(key, table.columns.values())
+    return DataError(f"{table.name} has no {key!r} column, which {asker} asks for. {hint}")
+
+
+def _parse(role: str, written: str, table: Table) -> Source:
+    if column_key(written) not in table.columns:
+        if fields := _FIELD.findall(written):
+            return Source(role, written, tuple(map(column_key, fields)), is_template=True)
+        if role in _TAKES_SEVERAL:
+            return Source(role, written, tuple(map(column_key, written.split(","))))
+    return Source(role, written, (column_key(written),))

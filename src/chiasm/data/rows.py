@@ -1,0 +1,221 @@
+"""Records become checked rows. A row that cannot be used is kept aside with its cause."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from chiasm.config import TableSettings
+from chiasm.console import log, progress
+from chiasm.data import columns, photos
+from chiasm.data.columns import Needs, Source, as_text
+from chiasm.data.photos import Photo
+from chiasm.data.tables import SPLIT_NAMES, Data, Record, Table, column_key, read_table
+from chiasm.errors import DataError
+
+MAX_TEXT_CHARACTERS = 100_000
+MAX_PHOTOS_IN_ROW = 16
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_NAMED_IN_LOG = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    source: Photo
+    digest: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """What a model may see. It never holds a target."""
+
+    pictures: tuple[Picture, ...] = ()
+    text: str = ""
+    table: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    id: str  # its rank in the table, from 1, when it has no `id`
+    place: str  # the file and line, for messages
+    example: Example = Example()
+    label: str = ""
+    split: str = ""  # train, val, test, or "" when the table does not say
+    group: str = ""  # the `--group-by` value
+    fault: str = ""  # why the row cannot be used
+
+    def failing(self, fault: object) -> "Row":
+        return replace(self, fault=str(fault))
+
+    @property
+    def complaint(self) -> str:
+        return f"{self.place}: {self.fault}"
+
+
+@dataclass(frozen=True)
+class Rows:
+    name: str
+    sources: dict[str, str]  # role -> where it was read from
+    all: list[Row]
+
+
+def read_rows(
+    data: Data,
+    needs: Needs,
+    settings: TableSettings,
+    remembered: Mapping[str, str] | None = None,
+    group_by: str | None = None,
+) -> Rows:
+    columns.check_roles(settings.column)
+    expected = columns.expected_keys(settings.column, remembered or {})
+    table = read_table(data, expected, settings.encoding)
+    sources = columns.find_sources(table, needs, settings.column, remembered or {})
+    if group_by and column_key(group_by) not in table.columns:
+        raise columns.missing_column(table, group_by, "--group-by")
+    rows = [
+        _to_row(number, record, table, sources, needs, group_by)
+        for number, record in enumerate(table.records, 1)
+    ]
+    return Rows(table.name, {role: source.written for role, source in sources.items()}, _with_digests(rows))
+
+
+def distinct_pictures(rows: Iterable[Row]) -> list[Picture]:
+    return list({picture.digest: picture for row in rows for picture in row.example.pictures}.values())
+
+
+def with_photo_faults(rows: Iterable[Row], faults: Mapping[str, str]) -> list[Row]:
+    """Mark the rows that show a photo named, by digest, in `faults`."""
+    marked = []
+    for row in rows:
+        found = [faults[picture.digest] for picture in row.example.pictures if picture.digest in faults]
+        marked.append(row.failing(found[0]) if found else row)
+    return marked
+
+
+def refuse_if_too_bad(rows: Sequence[Row], max_bad_fraction: float = 1.0) -> None:
+    bad = [row for row in rows if row.fault]
+    if len(bad) == len(rows) == 1:
+        raise DataError(f"{bad[0].complaint}.")
+    if bad and len(bad) == len(rows):
+        raise DataError(f"None of the {len(rows):,} rows can be used. The first is {bad[0].complaint}.")
+    if len(bad) > max_bad_fraction * len(rows):
+        raise DataError(
+            f"{len(bad):,} of {len(rows):,} rows cannot be used. The first is {bad[0].complaint}. "
+            "`chiasm check` lists them all; raise --max-bad-fraction to train without them."
+        )
+
+
+def leave_out_bad(rows: Sequence[Row], max_bad_fraction: float = 1.0) -> tuple[list[Row], list[Row]]:
+    """The good rows and the bad ones, having named and counted the bad."""
+    refuse_if_too_bad(rows, max_bad_fraction)
+    bad = [row for row in rows if row.fault]
+    if bad:
+        named = [f"  {row.complaint}" for row in bad[:_NAMED_IN_LOG]]
+        rest = [f"  and {len(bad) - len(named):,} more; `chiasm check` lists all"] * (len(bad) > len(named))
+        log.warning("\n".join([f"Skipped {len(bad):,} of {len(rows):,} rows:", *named, *rest]))
+    return [row for row in rows if not row.fault], bad
+
+
+def _to_row(
+    number: int,
+    record: Record,
+    table: Table,
+    sources: Mapping[str, Source],
+    needs: Needs,
+    group_by: str | None,
+) -> Row:
+    cells = {role: source.read(record.cells) for role, source in sources.items()}
+    row_id, place = as_text(cells.get("id")) or str(number), f"{table.name}, {record.place}"
+    written_split = as_text(cells.get("split"))
+    split = SPLIT_NAMES.get(written_split.lower(), "")
+    try:
+        if record.fault:
+            raise DataError(record.fault)
+        if written_split and not split:
+            raise DataError(f"its split is {written_split!r}, not train, val or test")
+        pictures = _pictures(cells.get("image"), table.folder)
+        text, label = _one_text(cells.get("text"), "text"), _one_text(cells.get("label"), "label")
+        fields = _fields(cells.get("table"))
+        filled = {"image": pictures, "text": text, "table": fields, "label": label}
+        if empty := [role for role in needs.required if not filled[role]]:
+            raise DataError(f"its {empty[0]} is empty")
+        if not (pictures or text or fields):
+            raise DataError(f"it has no {' or '.join(r for r in columns.INPUT_ROLES if r in sources)}")
+    except DataError as error:
+        return Row(row_id, place, split=split, fault=str(error))
+    group = as_text(record.cells.get(column_key(group_by))) if group_by else ""
+    return Row(row_id, place, Example(pictures, text, fields), label, split, group)
+
+
+def _one_text(cell: Any, role: str) -> str:
+    if isinstance(cell, list | tuple | np.ndarray | Mapping | bytes):
+        raise DataError(f"its {role} is a {type(cell).__name__}; give one {role} in each row")
+    text = as_text(cell)
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise DataError(f"its {role} is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters")
+    # Half an emoji, as a careless cut leaves it in JSON, cannot be tokenised or written out.
+    text = text.encode(errors="ignore").decode()
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def _fields(cell: Any) -> tuple[tuple[str, str], ...]:
+    named = cell if isinstance(cell, Mapping) else {"": cell}
+    fields = ((str(name), _one_text(value, "table field")) for name, value in named.items())
+    return tuple((name, value) for name, value in fields if value)
+
+
+def _pictures(cell: Any, folder: Path) -> tuple[Picture, ...]:
+    several = isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype == object)
+    found = [photo for item in (cell if several else [cell]) if (photo := _photo(item, folder)) is not None]
+    if len(found) > MAX_PHOTOS_IN_ROW:
+        raise DataError(f"it has {len(found)} photos; the limit is {MAX_PHOTOS_IN_ROW}")
+    return tuple(Picture(photo) for photo in found)
+
+
+def _photo(cell: Any, folder: Path) -> Photo | None:
+    if isinstance(cell, Mapping):  # How Hugging Face datasets store an image.
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes | Image.Image | np.ndarray):
+        return cell
+    if not (written := os.fspath(cell) if isinstance(cell, os.PathLike) else as_text(cell)):
+        return None
+    if _URL.match(written):
+        raise DataError(f"its image is a URL, and Chiasm fetches none; download {written} with img2dataset")
+    return folder / written.replace("\\", "/")
+
+
+def _with_digests(rows: list[Row]) -> list[Row]:
+    """Read each distinct photo once. Hashing releases the interpreter lock, so threads help."""
+
+    def key(photo: Photo) -> object:
+        return photo if isinstance(photo, Path) else id(photo)
+
+    def attempt(photo: Photo) -> Picture | DataError:
+        try:
+            return Picture(photo, photos.digest(photo))
+        except DataError as error:
+            return error
+
+    distinct = {key(picture.source): picture.source for row in rows for picture in row.example.pictures}
+    results = {}
+    with ThreadPoolExecutor(4) as pool, progress("Reading photos", len(distinct)) as bar:
+        for name, result in zip(distinct, pool.map(attempt, distinct.values()), strict=True):
+            results[name] = result
+            bar.advance()
+
+    def resolve(row: Row) -> Row:
+        found = [results[key(picture.source)] for picture in row.example.pictures]
+        pictures = tuple(result for result in found if isinstance(result, Picture))
+        if len(pictures) < len(found):
+            return row.failing(next(result for result in found if isinstance(result, DataError)))
+        return replace(row, example=replace(row.example, pictures=pictures))
+
+    return [resolve(row) for row in rows]

@@ -1,0 +1,100 @@
+"""Train, validation and test rows, with no photo or group on two sides."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from chiasm.config import SplitSettings
+from chiasm.console import log
+from chiasm.data.rows import Row
+from chiasm.data.tables import SPLIT_NAMES
+from chiasm.errors import DataError, SettingsError
+
+_MOST_HELD_OUT_GROUPS = 2000
+
+OVERLAP = "overlap"  # The split of a training row that would have leaked.
+
+
+def assign_splits(rows: Sequence[Row], settings: SplitSettings) -> list[Row]:
+    """The same rows, each good one with its split. A row that names none is for training."""
+    splits = {index: row.split or "train" for index, row in enumerate(rows) if not row.fault}
+    if not settings.allow_overlap:
+        held_out = {key for i, split in splits.items() if split != "train" for key in _ties(rows[i])}
+        for index, split in splits.items():
+            if split == "train" and held_out.intersection(_ties(rows[index])):
+                splits[index] = OVERLAP
+    train = [index for index, split in splits.items() if split == "train"]
+    if not train:
+        overlap = ", or shares its photo with one that is (see --allow-overlap)"
+        cause = overlap if OVERLAP in splits.values() else ""
+        raise DataError(f"There is nothing to train on: every row is marked val or test{cause}.")
+    if "val" not in splits.values():
+        splits |= dict.fromkeys(_hold_out(rows, train, settings), "val")
+    return [replace(row, split=splits[index]) if index in splits else row for index, row in enumerate(rows)]
+
+
+def select_split(rows: Sequence[Row], split: str | None, settings: SplitSettings) -> list[Row]:
+    """The rows to score. `train` and `val` are what training with `settings` would have used."""
+    marked = {row.split for row in rows}
+    name = split or next((name for name in ("test", "val") if name in marked), "all")
+    if name == "all":
+        return list(rows)
+    if name not in SPLIT_NAMES:
+        raise SettingsError(f"Unknown split {name!r}. Choose from: train, val, test, all.")
+    name = SPLIT_NAMES[name]
+    if name == "train" or (name == "val" and "val" not in marked):
+        rows = assign_splits(rows, settings)
+    if not (chosen := [row for row in rows if row.split == name]):
+        raise DataError(f"No row is marked {name!r} in a `split` column. Leave --split out to use all rows.")
+    if split is None:
+        log.info(f"Using the {len(chosen):,} {name} rows; --split chooses others.")
+    return chosen
+
+
+def _ties(row: Row) -> list[str]:
+    """What binds a row to others: its photos (its words, if it has none), and its group."""
+    example = row.example
+    ties = [picture.digest for picture in example.pictures] or [f"text {example.text} {example.table}"]
+    return [*ties, f"group {row.group}"] if row.group else ties
+
+
+def _hold_out(rows: Sequence[Row], train: Sequence[int], settings: SplitSettings) -> list[int]:
+    groups = _groups(rows, train)
+    # Ranked by a hash of their content, so that the order of the rows and the names of the files
+    # do not matter, and every stage of training on one set of photos holds out the same ones.
+    ranked = sorted(groups, key=lambda name: hashlib.sha256(f"{settings.seed} {name}".encode()).digest())
+    fraction = settings.val_fraction or min(0.1, _MOST_HELD_OUT_GROUPS / len(groups))
+    wanted = min(max(round(fraction * len(groups)), 2), len(groups) // 2 or 1)
+    left = Counter(rows[index].label for index in train)
+    chosen: list[list[int]] = []
+    for name in ranked:
+        labels = Counter(rows[index].label for index in groups[name])
+        # Never take the last training rows of a label.
+        if len(chosen) < wanted and all(left[label] > count for label, count in labels.items()):
+            left -= labels
+            chosen.append(groups[name])
+    if not chosen:
+        raise DataError(
+            f"Cannot hold out validation rows: the data has {len(groups)} distinct photos or groups, "
+            "and training needs each of them. Add rows, or mark some `val` in a `split` column."
+        )
+    return [index for group in chosen for index in group]
+
+
+def _groups(rows: Sequence[Row], indices: Sequence[int]) -> dict[str, list[int]]:
+    """Connected rows, each set under its smallest tie (union-find)."""
+    parent: dict[str, str] = {}
+
+    def root(tie: str) -> str:
+        while parent.setdefault(tie, tie) != tie:
+            parent[tie] = tie = parent[parent[tie]]
+        return tie
+
+    for index in indices:
+        roots = [root(tie) for tie in _ties(rows[index])]
+        parent |= dict.fromkeys(roots, min(roots))
+    groups = defaultdict(list)
+    for index in indices:
+        groups[root(_ties(rows[index])[0])].append(index)
+    return groups

@@ -1,0 +1,53 @@
+"""Pretrained files, from a folder or the Hugging Face hub. No repository's code is ever run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from chiasm.errors import ChiasmError, RunError, first_line
+
+_SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
+# In order of preference. torch reads the second kind with `weights_only`.
+_WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
+
+
+def fetch(source: str, role: str) -> list[Path]:
+    """The files that define a model, all in one folder: its settings and one set of weights."""
+    for weights in _WEIGHT_FILES:
+        folder = Path(source).expanduser()
+        if not folder.is_dir():
+            from huggingface_hub import snapshot_download
+
+            with loading(source, role, "It must be a folder, or a hub id within reach."):
+                patterns = [*_SMALL_FILES, weights]
+                folder = Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns="*/*"))
+        if any(folder.glob(weights)):
+            return sorted({path for pattern in (*_SMALL_FILES, weights) for path in folder.glob(pattern)})
+    raise RunError(f"The {role} {source} has no weights: no model.safetensors and no pytorch_model.bin.")
+
+
+@contextmanager
+def loading(source: str, role: str, advice: str = "") -> Iterator[None]:
+    """Libraries refuse a wrong or damaged model with errors of any type; users get one message."""
+    try:
+        yield
+    except ChiasmError:
+        raise
+    except Exception as error:
+        raise RunError(f"Cannot load the {role} {source}: {first_line(error)} {advice}".strip()) from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide its load reports; callers check for missing weights themselves."""
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

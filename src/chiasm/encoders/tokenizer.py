@@ -1,0 +1,103 @@
+"""Text to word-piece ids, and the `[CLS] A [SEP] B [SEP]` frame around them."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from chiasm.encoders.hub import loading, quiet_transformers
+from chiasm.files import write_json
+
+_MOST_LEARNT_WORDS = 8000
+
+
+@dataclass(frozen=True)
+class SpecialIds:
+    start: int
+    end: int
+    mask: int
+    unknown: int
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, special: SpecialIds) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True  # "[SEP]" in a user's caption is just text.
+        self._backend, self.special = backend, special
+        self.size = backend.get_vocab_size()
+
+    @classmethod
+    def pretrained(cls, folder: Path, source: str) -> "Tokenizer":
+        with loading(source, "text encoder"), quiet_transformers():
+            from transformers import AutoTokenizer
+
+            theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            ids = (theirs.cls_token_id, theirs.sep_token_id, theirs.mask_token_id, theirs.unk_token_id)
+            if None in ids:
+                raise ValueError("its tokenizer lacks BERT's start, end or mask token.")
+            return cls(theirs.backend_tokenizer, SpecialIds(*ids))
+
+    @classmethod
+    def learn(cls, texts: Iterable[str]) -> "Tokenizer":
+        """The commonest words whole, and every character, so that other words are spelt out."""
+        normalizer = tokenizers.normalizers.BertNormalizer(strip_accents=False)
+        splitter = tokenizers.pre_tokenizers.BertPreTokenizer()
+        counts = Counter(
+            word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
+        )
+        letters = sorted({letter for word in counts for letter in word})
+        words = sorted(counts, key=lambda word: (-counts[word], word))[:_MOST_LEARNT_WORDS]
+        special = ["[CLS]", "[SEP]", "[MASK]", "[UNK]"]
+        pieces = dict.fromkeys([*special, *words, *letters, *(f"##{letter}" for letter in letters)])
+        vocabulary = {piece: index for index, piece in enumerate(pieces)}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))
+        backend.normalizer, backend.pre_tokenizer = normalizer, splitter
+        backend.decoder = tokenizers.decoders.WordPiece()
+        return cls(backend, SpecialIds(*range(len(special))))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        with loading(str(folder), "tokenizer"):
+            special = SpecialIds(**json.loads((folder / "special_ids.json").read_bytes()))
+            return cls(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), special)
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "special_ids.json", asdict(self.special))
+        self._backend.save(str(folder / "tokenizer.json"), pretty=False)
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode([int(piece) for piece in ids], skip_special_tokens=False).strip()
+
+    def unknown_share(self, sentences: Sequence[np.ndarray]) -> float:
+        unknown = sum(int((ids == self.special.unknown).sum()) for ids in sentences)
+        return unknown / max(sum(map(len, sentences)), 1)
+
+
+def framed_length(sentences: Sequence[np.ndarray]) -> int:
+    return 1 + sum(len(sentence) + 1 for sentence in sentences)
+
+
+def frame(sentences: Sequence[np.ndarray], special: SpecialIds, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and segment numbers of framed sentences, the longest cut first to fit `limit`."""
+    room = limit - 1 - len(sentences)
+    kept = [0] * len(sentences)
+    for done, index in enumerate(sorted(range(len(sentences)), key=lambda index: len(sentences[index]))):
+        kept[index] = min(len(sentences[index]), room // (len(sentences) - done))
+        room -= kept[index]
+    ids = np.full(1 + len(sentences) + sum(kept), special.end, np.int64)
+    segments = np.zeros_like(ids)
+    ids[0], place = special.start, 1
+    for segment, (sentence, count) in enumerate(zip(sentences, kept, strict=True)):
+        ids[place : place + count] = sentence[:count]
+        segments[place:] = min(segment, 1)
+        place += count + 1
+    return ids, segments

@@ -1,0 +1,79 @@
+"""Which device to use, and in what precision."""
+
+import ctypes
+import os
+import platform
+from dataclasses import dataclass
+
+import torch
+
+from chiasm.config import HardwareSettings
+from chiasm.errors import SettingsError, first_line
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Weights stay in fp32; `dtype` is what matrix products run in."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def synchronize(self) -> None:
+        """Wait for queued work, before reading a clock."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def __str__(self) -> str:
+        if self.device.type == "cuda":
+            return f"{torch.cuda.get_device_name(self.device)}, {self.precision}"
+        threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""
+        return f"{self.device}{threads}, {self.precision}"
+
+
+def choose_hardware(settings: HardwareSettings) -> Hardware:
+    device = _choose_device(settings.device)
+    bf16 = _has_native_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
+    if device.type == "cpu":
+        keep_freed_memory()
+    return Hardware(device, torch.bfloat16 if bf16 else torch.float32)
+
+
+def full_precision(like: torch.Tensor) -> torch.autocast:
+    """For scores that get ranked: bf16 has too few digits, and would tie them."""
+    return torch.autocast(like.device.type, enabled=False)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed blocks, unless the user has tuned it.
+
+    By default each large tensor is mapped afresh, and touching new pages costs more than most
+    element-wise operations on them.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_max = -1, -4  # from <malloc.h>
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise SettingsError(f"Cannot use --device {name}: {first_line(error)}") from None
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

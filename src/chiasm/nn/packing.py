@@ -1,0 +1,47 @@
+"""Sequences laid end to end with no padding. Their bookkeeping stays on the host, in NumPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    """[B] lengths -> [B] index of each sequence's first token."""
+    return np.cumsum(lengths) - lengths
+
+
+def owners_of(lengths: np.ndarray) -> np.ndarray:
+    """[B] lengths -> [T] index of each token's sequence."""
+    return np.repeat(np.arange(len(lengths)), lengths)
+
+
+def positions_of(lengths: np.ndarray) -> np.ndarray:
+    """[B] lengths -> [T] place of each token within its sequence."""
+    return np.arange(lengths.sum()) - np.repeat(starts_of(lengths), lengths)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    # Only CUDA stages pageable memory before it returns; elsewhere the array could be freed mid-copy.
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    values: Tensor  # [T, W]
+    lengths: np.ndarray  # [B], summing to T
+
+
+def join(parts: Sequence[Tokens]) -> tuple[Tokens, list[np.ndarray]]:
+    """Concatenate sequence by sequence. Also returns where each part's tokens went."""
+    lengths = np.sum([part.lengths for part in parts], axis=0)
+    free = starts_of(lengths)
+    places = []
+    for part in parts:
+        places.append(np.repeat(free, part.lengths) + positions_of(part.lengths))
+        free = free + part.lengths
+    values = torch.cat([part.values for part in parts])
+    order = to_device(np.argsort(np.concatenate(places)), values.device)
+    return Tokens(values.index_select(0, order), lengths), places

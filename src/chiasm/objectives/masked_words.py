@@ -1,0 +1,76 @@
+"""BERT's masked language modelling, with the photo in view."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.tokenizer import SpecialIds
+from chiasm.models.base import FusionModel
+from chiasm.models.batch import Batch, Encoded, Words
+from chiasm.models.network import Network
+from chiasm.nn.blocks import ACTIVATIONS, initialise
+from chiasm.nn.linear import linear
+from chiasm.objectives.base import Generators, Objective
+
+
+class WordHead(nn.Module):
+    def __init__(self, fusion: FusionModel) -> None:
+        super().__init__()
+        self.shape = shape = fusion.architecture.stack
+        self.dense = nn.Linear(shape.width, shape.width)
+        self.norm = nn.LayerNorm(shape.width, shape.norm_eps)
+        self.bias = nn.Parameter(torch.zeros(fusion.architecture.vocabulary))
+        self.apply(initialise)
+
+    def forward(self, states: Tensor, word_table: Tensor) -> Tensor:
+        """[N, W], [vocabulary, W] -> [N, vocabulary] in fp32."""
+        states = self.norm(ACTIVATIONS[self.shape.activation](self.dense(states)).float())
+        return linear(states, word_table, self.bias).float()
+
+
+class MaskedWords(Objective):
+    name = head = "masked-words"
+
+    def new_head(self, fusion: FusionModel) -> nn.Module:
+        return WordHead(fusion)
+
+    def start_head(self, head: nn.Module, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:
+        if not pretrained:
+            # Adam would need tens of thousands of steps to move the biases this far.
+            counts = np.bincount(
+                np.concatenate(corpus.all_sentences()), minlength=len(head.state_dict()["bias"])
+            )
+            smoothed = torch.from_numpy(counts + 0.1)
+            pretrained = head.state_dict() | {"bias": (smoothed / smoothed.sum()).log()}
+        head.load_state_dict(pretrained)
+
+    def mask(self, batch: Batch, corpus: Corpus, rngs: Generators) -> tuple[Batch, np.ndarray]:
+        special = corpus.tokenizer.special
+        draws = np.concatenate([rng.random((n, 3)) for rng, n in zip(rngs, batch.words.lengths, strict=True)])
+        chosen = np.flatnonzero(maskable(batch.words, special) & (draws[:, 0] < self.settings.mask_rate))
+        truth, fate = batch.words.ids[chosen], draws[chosen, 1]
+        random_words = (draws[chosen, 2] * corpus.tokenizer.size).astype(np.int64)
+        shown = np.select([fate < 0.8, fate < 0.9], [special.mask, random_words], truth)
+        return hide_words(batch, chosen, shown), truth
+
+    def loss(self, network: Network, encoded: Encoded, targets: Tensor) -> Tensor:
+        return F.cross_entropy(word_logits(network, encoded), targets, reduction="sum")
+
+
+def maskable(words: Words, special: SpecialIds) -> np.ndarray:
+    return ~np.isin(words.ids, [special.start, special.end, special.unknown])
+
+
+def hide_words(batch: Batch, chosen: np.ndarray, shown: np.ndarray | int) -> Batch:
+    """Put `shown` in place of the `chosen` words, and ask for their final states."""
+    ids = batch.words.ids.copy()
+    ids[chosen] = shown
+    return replace(batch, words=replace(batch.words, ids=ids), read_words=chosen)
+
+
+def word_logits(network: Network, encoded: Encoded) -> Tensor:
+    return network.heads[MaskedWords.head](encoded.words, network.fusion.words.weight)

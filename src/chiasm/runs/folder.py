@@ -1,0 +1,145 @@
+"""The files of a run, and `config.json`, which describes the rest."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from chiasm.config import Settings
+from chiasm.encoders.regions import ExtractorConfig
+from chiasm.errors import RunError, first_line
+from chiasm.files import replacing, write_json
+from chiasm.models import MODELS
+from chiasm.models.base import Architecture
+from chiasm.models.network import Network
+from chiasm.nn.hardware import Hardware
+from chiasm.tasks import TASKS
+from chiasm.tasks.base import Task
+
+FORMAT_VERSION = 1
+
+
+class RunConfig(BaseModel, frozen=True, extra="forbid"):
+    format_version: int = FORMAT_VERSION
+    model: str
+    architecture: Architecture
+    extractor: ExtractorConfig
+    task: str
+    heads: list[str]  # Only those that this run trained.
+    labels: list[str]
+    sources: dict[str, str]  # Each role that training read, and from which column.
+    always_filled: list[str]  # The inputs that no training row lacked.
+    data_digest: str
+    settings: Settings
+
+    def new_task(self, name: str | None = None) -> Task:
+        return TASKS[name or self.task](self.settings, self.labels)
+
+    def new_network(self, hardware: Hardware) -> Network:
+        """With random weights, not yet moved to the device."""
+        fusion = MODELS[self.model](self.architecture)
+        heads = {objective.head: objective.new_head(fusion) for objective in self.new_task().objectives()}
+        return Network(fusion, heads, hardware)
+
+    def restore_network(self, weights: dict[str, Tensor], hardware: Hardware) -> Network:
+        with torch.device("meta"):  # Drawing random weights would take longer than reading the real ones.
+            network = self.new_network(hardware)
+        network.load_state_dict(weights, assign=True)
+        return network.to(hardware.device)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.json"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
+    @property
+    def extractor(self) -> Path:
+        return self.path / "extractor"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def trained_photos(self) -> Path:
+        return self.path / "trained_photos.txt"
+
+    @property
+    def own_files(self) -> list[Path]:
+        outputs = [self.weights, self.checkpoint, self.metrics, self.report]
+        return [self.config, self.trained_photos, self.tokenizer, self.extractor, *outputs]
+
+    def is_run(self) -> bool:
+        return self.config.is_file() and self.trained_photos.is_file()
+
+    def read_config(self) -> RunConfig:
+        if not self.is_run():
+            found = "it is not a Chiasm run folder" if self.path.exists() else "there is no such folder"
+            raise RunError(f"Cannot open the run {self.path}: {found}.")
+        try:
+            stored = json.loads(self.config.read_bytes())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise RunError(f"{self.path} was made by a newer Chiasm. Upgrade to open it.")
+            config = RunConfig(**stored)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise RunError(f"{self.config} is damaged at {fault['loc'][0]!r}: {fault['msg']}.") from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise RunError(f"{self.config} is damaged: {first_line(error)}") from None
+        if config.model not in MODELS or config.task not in TASKS:
+            raise RunError(f"{self.path} is a {config.model} run for {config.task}, unknown to this Chiasm.")
+        return config
+
+    def write_config(self, config: RunConfig) -> None:
+        write_json(self.config, config.model_dump(mode="json"))
+
+    def read_weights(self) -> dict[str, Tensor]:
+        if not self.weights.is_file():
+            raise RunError(f"{self.path} has no weights yet. If its training was stopped, use --resume.")
+        try:
+            return load_file(self.weights)
+        except SafetensorError as error:
+            raise RunError(f"{self.weights} is damaged: {first_line(error)}") from None
+
+    def write_weights(self, network: Network) -> None:
+        write_tensors(self.weights, network.state_dict())
+
+    def read_trained_photos(self) -> set[str]:
+        """The digests of all photos that this run, or one that it started from, was trained on."""
+        return set(self.trained_photos.read_text().split())
+
+    def write_trained_photos(self, digests: set[str]) -> None:
+        self.trained_photos.write_text("\n".join(sorted(digests)))
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    with replacing(path) as partial:
+        try:
+            save_file(tensors, partial, metadata)
+        except SafetensorError as error:  # How it reports a full disk.
+            raise RunError(f"Cannot write {path}: {first_line(error)}") from None

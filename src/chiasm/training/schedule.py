@@ -1,0 +1,75 @@
+"""How long to train, when to validate, and the learning rate at each step."""
+
+import math
+import statistics
+import time
+
+from pydantic import BaseModel
+
+from chiasm.config import Settings
+from chiasm.console import log
+from chiasm.tasks.base import Task
+from chiasm.training.step import Stepper
+
+_DEFAULT_EPOCHS, _MOST_DEFAULT_EPOCHS, _LEAST_DEFAULT_STEPS = 5, 40, 400
+_MOST_VALIDATIONS = 8
+_VALIDATION_SHARE = 0.04  # of the training's arithmetic
+_LEAST_VALIDATION_ROWS = 256
+# What is left of --max-minutes covers validation, checkpoints and a machine that slows down.
+_STEPPING_SHARE = 0.9
+
+
+class Schedule(BaseModel, frozen=True, extra="forbid"):
+    """Fixed before the first step and saved, so that a resumed run follows the same course."""
+
+    steps: int
+    validations: int
+    validation_rows: int
+
+    def learning_rate(self, step: int, settings: Settings) -> float:
+        """Linear up, then linear down. It is 0 at no step."""
+        warm = settings.warmup * self.steps
+        share = min((step + 1) / max(warm, 1), (self.steps - step) / max(self.steps - warm, 1), 1)
+        return share * (settings.learning_rate or 0.0)
+
+    def validates_after(self, done: int) -> bool:
+        return done * self.validations // self.steps > (done - 1) * self.validations // self.steps
+
+
+def plan(stepper: Stepper, task: Task, available_rows: int) -> Schedule:
+    settings = stepper.settings
+    steps = planned_steps(settings, len(stepper.corpus))
+    if settings.max_minutes:
+        seconds = 60 * settings.max_minutes
+        began = time.perf_counter()
+        pace = seconds_per_step(stepper, min(0.02 * seconds, 30))
+        fitting = max(int((_STEPPING_SHARE * seconds - (time.perf_counter() - began)) / pace), 1)
+        log.info(f"A step takes {pace:.3f} s, so {fitting:,} fit in {settings.max_minutes:g} minutes.")
+        steps = min(fitting, steps) if settings.steps or settings.epochs else fitting
+    # A backward pass costs two forward ones.
+    passes = 3 * steps * stepper.batch_size * math.prod(each.pairs_per_row for each in stepper.objectives)
+    affordable = _VALIDATION_SHARE * passes / task.validation_passes
+    rows = max(int(affordable / (settings.validations or _MOST_VALIDATIONS)), _LEAST_VALIDATION_ROWS)
+    rows = min(rows, task.most_validation_rows, available_rows)
+    validations = settings.validations or min(max(int(affordable / rows), 1), _MOST_VALIDATIONS)
+    return Schedule(steps=steps, validations=min(validations, steps), validation_rows=rows)
+
+
+def planned_steps(settings: Settings, rows: int) -> int:
+    """The length of training, leaving --max-minutes aside."""
+    epoch = rows / min(settings.batch_size, rows)
+    limits = [settings.steps, settings.epochs and math.ceil(settings.epochs * epoch)]
+    default = max(_DEFAULT_EPOCHS * epoch, min(_LEAST_DEFAULT_STEPS, _MOST_DEFAULT_EPOCHS * epoch))
+    return min((int(limit) for limit in limits if limit), default=math.ceil(default))
+
+
+def seconds_per_step(stepper: Stepper, seconds: float) -> float:
+    """Time real steps for about `seconds`, at a learning rate of 0 so that they leave no trace."""
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < seconds:
+        began = time.perf_counter()
+        stepper(len(times), 0.0)
+        stepper.network.hardware.synchronize()
+        times.append(time.perf_counter() - began)
+    stepper.optimizer.state.clear()
+    return statistics.mean(times[len(times) // 3 :])  # The first ones also build kernels and touch memory.

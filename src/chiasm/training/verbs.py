@@ -1,0 +1,163 @@
+"""`pretrain` and `finetune`: from settings and data to a finished run folder."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from chiasm.config import HardwareSettings, PathLike, Settings, flag, read_settings
+from chiasm.console import log
+from chiasm.data.rows import distinct_pictures
+from chiasm.data.tables import Data
+from chiasm.encoders.cache import RegionCache
+from chiasm.encoders.corpus import Corpus, report_text_losses
+from chiasm.encoders.regions import RegionExtractor
+from chiasm.encoders.tokenizer import Tokenizer
+from chiasm.errors import RunError, SettingsError
+from chiasm.nn.hardware import choose_hardware
+from chiasm.runs.folder import RunFolder
+from chiasm.runs.run import Run
+from chiasm.tasks import TASKS, find_task
+from chiasm.tasks.base import Task
+from chiasm.tasks.pretraining import Pretraining, check_objectives
+from chiasm.training.checkpoint import Progress, load_checkpoint, save_checkpoint
+from chiasm.training.data import read_training_data
+from chiasm.training.destination import check_destination, staging
+from chiasm.training.loop import Loop
+from chiasm.training.schedule import plan
+from chiasm.training.start import start_kind
+from chiasm.training.step import Stepper
+
+# These change no result, or only its rounding, so a resumed run may differ in them.
+_FREE_ON_RESUME = {*HardwareSettings.model_fields, "accumulate", "column", "encoding", "max_bad_fraction"}
+
+
+def pretrain(
+    *data: Data,
+    out: PathLike,
+    config: PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Run:
+    """Pre-train on one or more tables of photos and text. Keywords are the fields of `Settings`."""
+    datasets = [each for given in data for each in (given if _is_list_of_paths(given) else [given])]
+    if not datasets:
+        raise SettingsError("Give at least one table or folder to pre-train on.")
+    chosen = read_settings(Settings, settings, config)
+    if chosen.task not in (None, Pretraining.name):
+        raise SettingsError(f"--task {chosen.task} belongs to `finetune`; `pretrain` takes --objectives.")
+    chosen = chosen.model_copy(update={"task": Pretraining.name})
+    return _train(datasets, RunFolder(Path(out).expanduser()), chosen, resume, overwrite)
+
+
+def finetune(
+    data: Data,
+    *,
+    out: PathLike,
+    config: PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train for a `task`, from a `model`'s name or an earlier run. Keywords are the fields of `Settings`."""
+    chosen, folder = read_settings(Settings, settings, config), RunFolder(Path(out).expanduser())
+    if chosen.task == Pretraining.name or (chosen.task is None and not (resume and folder.is_run())):
+        raise SettingsError(
+            f"Choose a --task: {', '.join(name for name in TASKS if name != Pretraining.name)}."
+        )
+    return _train([data], folder, chosen, resume, overwrite)
+
+
+def task_for(settings: Settings) -> type[Task]:
+    task = find_task(settings.task or Pretraining.name)
+    if settings.objectives is not None:
+        if task is not Pretraining:
+            raise SettingsError(f"--objectives belongs to `pretrain`; the task {task.name} has its own.")
+        check_objectives(settings.objectives)
+    return task
+
+
+def _is_list_of_paths(data: Data) -> bool:
+    return isinstance(data, list | tuple) and bool(data) and isinstance(data[0], str | os.PathLike)
+
+
+def _train(
+    datasets: Sequence[Data], folder: RunFolder, settings: Settings, resume: bool, overwrite: bool
+) -> Run:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise SettingsError("Chiasm trains in one process. Start it without torchrun or `accelerate launch`.")
+    if resume and overwrite:
+        raise SettingsError("Choose one of --resume and --overwrite.")
+    if resume and folder.is_run():
+        loop = _resume(datasets, folder, settings)
+    else:
+        check_destination(folder, overwrite, [*datasets, settings.model])
+        loop = _begin(datasets, folder, settings)
+    if loop:
+        try:
+            loop.run()
+        finally:
+            loop.stepper.accelerator.free_memory()
+    return Run(folder.path, settings)
+
+
+def _begin(datasets: Sequence[Data], folder: RunFolder, settings: Settings) -> Loop:
+    task, kind, hardware = task_for(settings), start_kind(settings), choose_hardware(settings)
+    data = read_training_data(datasets, task, settings)
+    start = kind(settings, data.train)
+    with staging(folder) as staged:
+        cache = RegionCache(start.extractor(staged.extractor, hardware))
+        data = data.extracted(cache, settings)
+        cache.extractor.release()
+        config, network, corpus, heads_are_trained = start.build(task, data, cache)
+        log.info(f"Training {config.model} ({config.task}) on {hardware}: {data}.")
+        report_text_losses(corpus, config.architecture.max_text_tokens)
+        if seen := sum(
+            any(p.digest in start.trained_photos for p in row.example.pictures) for row in data.val
+        ):
+            log.warning(
+                f"{settings.model} was trained on the photos of {seen:,} validation rows, which flatters it."
+            )
+        start.tokenizer.save(staged.tokenizer)
+        staged.write_trained_photos(start.trained_photos | {p.digest for p in distinct_pictures(data.train)})
+        staged.write_config(config)
+        stepper = Stepper(network, config.new_task().objectives(), corpus, config.settings)
+        began = time.perf_counter()
+        progress = Progress(schedule=plan(stepper, config.new_task(), len(data.val)))
+        progress.seconds = time.perf_counter() - began
+        if heads_are_trained:  # The start is then a candidate too: training may only make it worse.
+            Loop(staged, config, data, stepper, progress).validate()
+        save_checkpoint(staged.checkpoint, stepper, progress)
+    return Loop(folder, config, data, stepper, progress)
+
+
+def _resume(datasets: Sequence[Data], folder: RunFolder, given: Settings) -> Loop | None:
+    config = folder.read_config()
+    changes = given.model_dump(exclude_unset=True)
+    for name, value in changes.items():
+        if name not in _FREE_ON_RESUME and value != (stored := getattr(config.settings, name)):
+            raise SettingsError(
+                f"Cannot resume with {flag(name)} {value}: {folder.path} began with {stored}."
+            )
+    if not folder.checkpoint.exists():
+        log.info(f"{folder.path} has finished training already.")
+        return None
+    # The device may be another now; all else that is not given again stays as it was.
+    settings = config.settings.model_copy(update={"device": given.device} | changes)
+    hardware = choose_hardware(settings)
+    cache = RegionCache(RegionExtractor(config.extractor, folder.extractor, hardware))
+    data = read_training_data(datasets, TASKS[config.task], settings).extracted(cache, settings)
+    cache.extractor.release()
+    if data.digest != config.data_digest:
+        raise RunError(
+            f"Cannot resume {folder.path}: the data is not what it began with. "
+            f"To go on with new data, start a new run with --model {folder.path}."
+        )
+    corpus = Corpus(data.train, Tokenizer.load(folder.tokenizer), cache)
+    network = config.new_network(hardware).to(hardware.device)
+    stepper = Stepper(network, config.new_task().objectives(), corpus, settings)
+    progress = load_checkpoint(folder.checkpoint, stepper)
+    log.info(f"Resuming at step {progress.step:,} of {progress.schedule.steps:,} on {hardware}.")
+    return Loop(folder, config, data, stepper, progress)
