@@ -136,7 +136,9 @@ def _call(method: str, number: int) -> float:
 def _peak_gigabytes() -> float:
     if _side.machine.device.type == "cuda":
         return torch.cuda.max_memory_allocated(_side.machine.device) / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    )
 
 
 def ceiling(machine: Hardware) -> float:

@@ -100,6 +100,7 @@ class TrainingSettings(_Group):
     objectives: Names | None = Field(None, description="What to pre-train on. The default is the model's.")
     mask_rate: float = Field(0.15, gt=0, lt=1, description="Share of word pieces that pre-training hides.")
     negatives: int = Field(2, ge=1, description="Wrong pairs set against each true pair in retrieval.")
+    plain_start: bool = Field(False, description="Start new layers at random, as published, not fitted.")
     epochs: float | None = Field(None, gt=0, description="Passes over the data (5; more for small tables).")
     steps: int | None = Field(None, ge=1, description="Optimiser steps.")
     max_minutes: float | None = Field(None, gt=0, description="Train for this long, extraction aside.")

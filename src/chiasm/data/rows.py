@@ -53,7 +53,7 @@ class Row:
     fault: str = ""  # why the row cannot be used
 
     def failing(self, fault: object) -> "Row":
-        return replace(self, fault=str(fault))
+        return replace(self, example=Example(), fault=str(fault))
 
     @property
     def complaint(self) -> str:

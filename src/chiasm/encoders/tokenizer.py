@@ -1,6 +1,7 @@
 """Text to word-piece ids, and the `[CLS] A [SEP] B [SEP]` frame around them."""
 
 import json
+import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -13,6 +14,7 @@ from chiasm.encoders.hub import loading, quiet_transformers
 from chiasm.files import write_json
 
 _MOST_LEARNT_WORDS = 8000
+_ALWAYS_KNOWN = string.ascii_lowercase + string.digits + string.punctuation
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Tokenizer:
         counts = Counter(
             word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
         )
-        letters = sorted({letter for word in counts for letter in word})
+        letters = sorted({letter for word in counts for letter in word} | set(_ALWAYS_KNOWN))
         words = sorted(counts, key=lambda word: (-counts[word], word))[:_MOST_LEARNT_WORDS]
         special = ["[CLS]", "[SEP]", "[MASK]", "[UNK]"]
         pieces = dict.fromkeys([*special, *words, *letters, *(f"##{letter}" for letter in letters)])

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from chiasm.encoders.corpus import Sample
+from chiasm.encoders.corpus import Corpus, Sample
 from chiasm.encoders.regions import Regions
 from chiasm.encoders.tokenizer import SpecialIds
 from chiasm.models.batch import Batch, Encoded
@@ -40,8 +40,10 @@ class FusionModel(nn.Module, ABC):
         return self.words.weight.device
 
     @abstractmethod
-    def start_from(self, text_weights: Mapping[str, Tensor], photos: Sequence[Regions]) -> None:
-        """Before a first training: take what a text encoder has, and fit to typical photos."""
+    def start_from(
+        self, text_weights: Mapping[str, Tensor], photos: Sequence[Regions], captions: Corpus | None = None
+    ) -> None:
+        """Before a first training: take a text encoder's weights, and fit to typical photos and captions."""
 
     @abstractmethod
     def collate(self, samples: Sequence[Sample]) -> Batch:

@@ -1,6 +1,6 @@
 """A fusion model with the heads that were trained on it: all that a run's weights hold."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 
@@ -34,17 +34,18 @@ class Network(nn.Module):
         was_training = self.training
         self.eval()
         try:
-            # Not `inference_mode`, under which autocast casts the weights again for every batch.
             with torch.no_grad(), self.hardware.autocast():
                 yield
         finally:
             self.train(was_training)
 
-    def logits(self, head: str, corpus: Corpus, pairs: Iterable[Pair], count: int) -> Tensor:
-        """A summary head's output for each of `count` pairs: [count, classes], on the CPU."""
+    def read(
+        self, head: Callable[[Encoded], Tensor], corpus: Corpus, pairs: Iterable[Pair], count: int
+    ) -> Tensor:
+        """What `head` makes of each of `count` pairs: [count, ...], on the CPU."""
         outputs, remaining = [], iter(pairs)
         with self.inferring(), progress("Scoring", count) as bar:
             while some := list(islice(remaining, self.pairs_at_once)):
-                outputs.append(self.heads[head](self(self.fusion.collate(corpus.samples(some)))))
+                outputs.append(head(self(self.fusion.collate(corpus.samples(some)))))
                 bar.advance(len(some))
         return torch.cat(outputs).cpu()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chiasm.encoders.corpus import Sample
+from chiasm.encoders.corpus import Corpus, Sample
 from chiasm.encoders.projection import RegionProjection
 from chiasm.encoders.regions import Regions
 from chiasm.models.base import Architecture, FusionModel
@@ -40,12 +40,16 @@ class VisualBert(FusionModel):
         self.apply(initialise)
 
     @torch.no_grad()
-    def start_from(self, text_weights: Mapping[str, Tensor], photos: Sequence[Regions]) -> None:
+    def start_from(
+        self, text_weights: Mapping[str, Tensor], photos: Sequence[Regions], captions: Corpus | None = None
+    ) -> None:
         self.regions.fit(photos)
         if text_weights:
             self.load_state_dict(self.state_dict() | dict(text_weights))
             self.visual_position.copy_(self.positions.weight[0])
             self.visual_segments.weight.copy_(self.segments.weight)
+        if captions is not None:
+            self.regions.align(captions, self.words.weight)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         shape = self.architecture

@@ -92,7 +92,7 @@ class Attention(nn.Module):
             attend(query, key, value, bias, rate)
             for (query, key, value), bias in zip(grouped, plan.biases(grouped[0][0].dtype), strict=True)
         ]
-        return self.out(plan.queries.pack(mixed))
+        return self.out(plan.queries.pack(mixed, len(tokens)))
 
 
 def attend_fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: float) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from chiasm.nn.attention import Attention, AttentionPlan
 from chiasm.nn.dropout import dropout
 from chiasm.nn.linear import Linear
-from chiasm.nn.packing import to_device
+from chiasm.nn.packing import round_rows, to_device
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]
 
@@ -46,17 +46,18 @@ class Block(nn.Module):
         self.feed_forward_norm = nn.LayerNorm(shape.width, shape.norm_eps)
 
     def forward(self, tokens: Tensor, plan: AttentionPlan, rows: np.ndarray | None = None) -> Tensor:
-        """[T, W] -> [T, W], or only the ascending `rows` of that, at a fraction of the cost."""
+        """[T, W] -> [T, W], or only the ascending `rows` of that (and spare ones), at less cost."""
         seen = self._before(tokens, self.attention_norm)
         if rows is None:
             update = self.attention(seen, plan)
         else:
             index = to_device(rows, tokens.device)
-            tokens = tokens.index_select(0, index)
-            update = self.attention(seen.index_select(0, index), plan.only(rows), context=seen)
+            tokens, queries = (round_rows(each.index_select(0, index)) for each in (tokens, seen))
+            update = self.attention(queries, plan.only(rows), context=seen)
         tokens = self._after(tokens, update, self.attention_norm)
-        inner = ACTIVATIONS[self.shape.activation](self.expand(self._before(tokens, self.feed_forward_norm)))
-        return self._after(tokens, self.contract(inner), self.feed_forward_norm)
+        inner = self.expand(self._before(tokens, self.feed_forward_norm))
+        update = self.contract(inner, ACTIVATIONS[self.shape.activation])
+        return self._after(tokens, update, self.feed_forward_norm)
 
     def _before(self, tokens: Tensor, norm: nn.LayerNorm) -> Tensor:
         return norm(tokens) if self.shape.pre_norm else tokens
@@ -75,6 +76,7 @@ class Stack(nn.Module):
     def forward(self, tokens: Tensor, plan: AttentionPlan, rows: np.ndarray) -> Tensor:
         """[T, W] -> the final states of `rows`, in their order. The last block skips all others."""
         *blocks, last = self.blocks
+        tokens = round_rows(tokens)
         for block in blocks:
             tokens = block(tokens, plan)
         ascending, order = np.unique(rows, return_inverse=True)

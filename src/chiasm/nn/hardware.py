@@ -39,7 +39,7 @@ class Hardware:
 
 def choose_hardware(settings: HardwareSettings) -> Hardware:
     device = _choose_device(settings.device)
-    bf16 = _has_native_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
+    bf16 = has_native_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
     if device.type == "cpu":
         keep_freed_memory()
     return Hardware(device, torch.bfloat16 if bf16 else torch.float32)
@@ -61,6 +61,10 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
+    # oneDNN keeps a kernel for each shape that it meets. Scattered over the heap, a thousand of them
+    # leave no gap that a large tensor fits, and memory doubles. It reads these at its first use.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
 
 
 def _choose_device(name: str) -> torch.device:
@@ -72,7 +76,7 @@ def _choose_device(name: str) -> torch.device:
         raise SettingsError(f"Cannot use --device {name}: {first_line(error)}") from None
 
 
-def _has_native_bf16(device: torch.device) -> bool:
+def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is several times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8

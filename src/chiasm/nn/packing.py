@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -21,6 +22,17 @@ def owners_of(lengths: np.ndarray) -> np.ndarray:
 def positions_of(lengths: np.ndarray) -> np.ndarray:
     """[B] lengths -> [T] place of each token within its sequence."""
     return np.arange(lengths.sum()) - np.repeat(starts_of(lengths), lengths)
+
+
+def round_rows(values: Tensor) -> Tensor:
+    """Add a few rows of zeros, for the caller to cut off again, so that row counts recur.
+
+    On a CPU each new shape of a bf16 product compiles a kernel, and each new size fragments the heap.
+    """
+    if values.device.type != "cpu":
+        return values
+    step = min(max(1 << (len(values) // 8).bit_length() >> 1, 8), 64)
+    return F.pad(values, (0, 0, 0, -len(values) % step))
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

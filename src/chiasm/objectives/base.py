@@ -36,7 +36,7 @@ class Objective(ABC):
     @abstractmethod
     def new_head(self, fusion: FusionModel) -> nn.Module: ...
 
-    def start_head(self, head: nn.Module, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:  # noqa: B027
+    def start_head(self, network: Network, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:  # noqa: B027
         """Give a new head a better start than chance, from the text encoder's head or the data."""
 
     def pair(
@@ -45,7 +45,9 @@ class Objective(ABC):
         """Before collation: choose which words meet which photos."""
         return pairs, None
 
-    def mask(self, batch: Batch, corpus: Corpus, rngs: Generators) -> tuple[Batch, np.ndarray | None]:
+    def mask(
+        self, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
+    ) -> tuple[Batch, np.ndarray | None]:
         """After collation: hide some of the input."""
         return batch, None
 
@@ -87,7 +89,7 @@ def prepare_lesson(
             targets[objective.name] = found
     batch = fusion.collate(corpus.samples(pairs))
     for objective in objectives:
-        batch, found = objective.mask(batch, corpus, rngs)
+        batch, found = objective.mask(batch, pairs, corpus, rngs)
         if found is not None:
             targets[objective.name] = found
     return Lesson(batch, targets)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.corpus import Corpus, Pair
 from chiasm.encoders.tokenizer import SpecialIds
 from chiasm.models.base import FusionModel
 from chiasm.models.batch import Batch, Encoded, Words
 from chiasm.models.network import Network
 from chiasm.nn.blocks import ACTIVATIONS, initialise
 from chiasm.nn.linear import linear
+from chiasm.nn.packing import owners_of
 from chiasm.objectives.base import Generators, Objective
 
 
@@ -38,24 +39,31 @@ class MaskedWords(Objective):
     def new_head(self, fusion: FusionModel) -> nn.Module:
         return WordHead(fusion)
 
-    def start_head(self, head: nn.Module, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:
-        if not pretrained:
+    def start_head(self, network: Network, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:
+        head = network.heads[self.head]
+        if not pretrained and not self.settings.plain_start:
             # Adam would need tens of thousands of steps to move the biases this far.
             counts = np.bincount(
-                np.concatenate(corpus.all_sentences()), minlength=len(head.state_dict()["bias"])
+                np.concatenate(corpus.all_sentences()), minlength=network.fusion.architecture.vocabulary
             )
             smoothed = torch.from_numpy(counts + 0.1)
-            pretrained = head.state_dict() | {"bias": (smoothed / smoothed.sum()).log()}
-        head.load_state_dict(pretrained)
+            pretrained = {"bias": (smoothed / smoothed.sum()).log()}
+        head.load_state_dict(head.state_dict() | pretrained)
 
-    def mask(self, batch: Batch, corpus: Corpus, rngs: Generators) -> tuple[Batch, np.ndarray]:
+    def mask(
+        self, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
+    ) -> tuple[Batch, np.ndarray]:
         special = corpus.tokenizer.special
         draws = np.concatenate([rng.random((n, 3)) for rng, n in zip(rngs, batch.words.lengths, strict=True)])
         chosen = np.flatnonzero(maskable(batch.words, special) & (draws[:, 0] < self.settings.mask_rate))
         truth, fate = batch.words.ids[chosen], draws[chosen, 1]
         random_words = (draws[chosen, 2] * corpus.tokenizer.size).astype(np.int64)
         shown = np.select([fate < 0.8, fate < 0.9], [special.mask, random_words], truth)
-        return hide_words(batch, chosen, shown), truth
+        # Guessing words beside a wrong photo would teach the model to ignore photos. Such a caption is
+        # still masked, or the masks would give the match away.
+        true_pairs = np.array([corpus.belongs(pair.text, pair.photo) for pair in pairs])
+        scored = true_pairs[owners_of(batch.words.lengths)[chosen]]
+        return replace(hide_words(batch, chosen, shown), read_words=chosen[scored]), truth[scored]
 
     def loss(self, network: Network, encoded: Encoded, targets: Tensor) -> Tensor:
         return F.cross_entropy(word_logits(network, encoded), targets, reduction="sum")

@@ -39,6 +39,7 @@ class Task(ABC):
     name: ClassVar[str]
     needs: ClassVar[Needs]
     predicts_as: ClassVar[str | None] = None  # another task's name, when this one has no answers of its own
+    text_describes_photo: ClassVar[bool] = False
     validation_note: ClassVar[str]  # what the report says of the validation scores
     most_validation_rows: ClassVar[int]
     validation_passes: ClassVar[int]  # forward passes for each validation row

@@ -99,4 +99,4 @@ class Classify(Task):
         ]
 
     def _chances(self, network: Network, corpus: Corpus) -> Tensor:
-        return network.logits(Labels.head, corpus, corpus.own_pairs(), len(corpus)).softmax(1)
+        return network.read(network.heads[Labels.head], corpus, corpus.own_pairs(), len(corpus)).softmax(1)

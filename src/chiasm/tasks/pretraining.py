@@ -43,6 +43,7 @@ class Pretraining(Task):
         "Image gain is the perplexity of hidden words with another row's photo, divided by that with their "
         "own. At 1 the model ignores the picture. The checkpoint with the lowest loss is kept."
     )
+    text_describes_photo = True
     most_validation_rows = 2000
     validation_passes = 3
 

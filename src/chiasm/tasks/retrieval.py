@@ -63,6 +63,7 @@ class Retrieval(Task):
         f"To keep validation short, each text picks its photo from a pool of {_POOL}, and the checkpoint "
         "with the lowest loss is kept. `chiasm evaluate` ranks all photos, so its recall is lower."
     )
+    text_describes_photo = True
     most_validation_rows = 1000
     validation_passes = _POOL
 
@@ -125,7 +126,7 @@ class Retrieval(Task):
 
 
 def _score(network: Network, corpus: Corpus, pairs: Iterable[Pair], count: int) -> Tensor:
-    return match_scores(network.logits(Match.head, corpus, pairs, count))
+    return match_scores(network.read(network.heads[Match.head], corpus, pairs, count))
 
 
 def require_variety(rows: Sequence[Row]) -> None:

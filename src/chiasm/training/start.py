@@ -52,7 +52,7 @@ class Start(ABC):
 
     @abstractmethod
     def initialise(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> bool:
-        """Load what weights there are. Returns whether every head is already trained."""
+        """Load what weights there are, onto the device. Returns whether every head is already trained."""
 
     def build(
         self, task: type[Task], data: TrainingData, store: RegionStore
@@ -84,7 +84,7 @@ class Start(ABC):
         torch.manual_seed(settings.seed)
         network = config.new_network(hardware)
         trained = self.initialise(network, config.new_task(), corpus, photos)
-        return config, network.to(hardware.device), corpus, trained
+        return config, network, corpus, trained
 
 
 class FromScratch(Start):
@@ -139,11 +139,12 @@ class FromScratch(Start):
         )
 
     def initialise(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> bool:
-        network.fusion.start_from(self.text.weights if self.text else {}, photos)
-        for objective in task.objectives():
-            objective.start_head(
-                network.heads[objective.head], corpus, self.text.word_head if self.text else {}
-            )
+        aligning = task.text_describes_photo and not self.settings.plain_start
+        network.fusion.start_from(self.text.weights if self.text else {}, photos, corpus if aligning else None)
+        network.to(network.hardware.device)
+        if self.text:  # Layers that start at random give a head nothing to fit to.
+            for objective in task.objectives():
+                objective.start_head(network, corpus, self.text.word_head)
         return False
 
 
@@ -183,14 +184,14 @@ class FromRun(Start):
     def initialise(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> bool:
         before = self.config.restore_network(self.weights, network.hardware)
         network.fusion.load_state_dict(before.fusion.state_dict())
+        network.to(network.hardware.device)
         same_labels = list(task.labels) == self.config.labels
         kept = [name for name in network.heads if name in before.heads and same_labels]
         for objective in task.objectives():
-            head = network.heads[objective.head]
             if objective.head in kept:
-                head.load_state_dict(before.heads[objective.head].state_dict())
+                network.heads[objective.head].load_state_dict(before.heads[objective.head].state_dict())
             else:
-                objective.start_head(head, corpus, {})
+                objective.start_head(network, corpus, {})
         return len(kept) == len(network.heads)
 
 

@@ -1,0 +1,24 @@
+import numpy as np
+import pytest
+
+from chiasm.metrics.classification import accuracy, macro_f1
+from chiasm.metrics.retrieval import first_hit_ranks, recalls
+
+
+def test_classification_scores():
+    truth, predicted = np.array(list("aaabbc")), np.array(list("aabbbd"))
+    assert accuracy(truth, predicted) == pytest.approx(100 * 4 / 6)
+    assert macro_f1(truth, predicted) == pytest.approx(100 * (0.8 + 0.8 + 0 + 0) / 4)
+
+
+def test_any_right_item_is_a_hit():
+    scores = np.array([[0.1, 0.9, 0.5, 0.2], [0.8, 0.1, 0.5, 0.6]])
+    relevant = np.array([[1, 1, 0, 0], [0, 1, 1, 0]], bool)
+    ranks = first_hit_ranks(scores, relevant)
+    assert ranks.tolist() == [0, 2]
+    assert recalls(ranks, "t2i") == {"t2i_r1": 50, "t2i_r5": 100, "t2i_r10": 100}
+
+
+@pytest.mark.parametrize("value", [0.0, np.nan])
+def test_a_model_that_cannot_tell_scores_nothing(value):
+    assert recalls(first_hit_ranks(np.full((20, 20), value), np.eye(20, dtype=bool)), "t")["t_r10"] == 0
