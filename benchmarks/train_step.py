@@ -18,7 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -26,8 +26,9 @@ import workload
 
 from chiasm.config import HardwareSettings
 from chiasm.nn.hardware import Hardware, choose_hardware
+from chiasm.nn.linear import linear
 
-WARM_UP = 2
+WARM_UP = 4  # Both sides take this long to grow their heaps.
 GROUPING_POOL = 6  # The length-grouped peer sorts this many times the timed pairs.
 
 options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -141,17 +142,24 @@ def _peak_gigabytes() -> float:
     )
 
 
-def ceiling(machine: Hardware) -> float:
-    """FLOP/s of the fastest of a few large products."""
+def product_rates(machine: Hardware) -> dict[str, float]:
+    """FLOP/s of large products: by `torch.matmul`, and by the kernel that our linear layers use."""
     scale = 1 if machine.device.type == "cpu" else 4
-    rates = []
-    for rows, inner, columns in (2048, 2048, 2048), (3200, 768, 3072), (3200, 3072, 768):
+    rates = {}
+    for number, (rows, inner, columns) in enumerate(
+        [(2048, 2048, 2048), (3200, 768, 3072), (3200, 3072, 768)]
+    ):
         left = torch.randn(scale * rows, scale * inner).to(machine.device, machine.dtype)
-        right = torch.randn(scale * columns, scale * inner).to(machine.device, machine.dtype).T
-        left @ right
-        seconds = timed(lambda a=left, b=right: [(a @ b).shape for _ in range(5)], machine) / 5
-        rates.append(2 * left.numel() * right.shape[1] / seconds)
-    return max(rates)
+        right = torch.randn(scale * columns, scale * inner).to(machine.device, machine.dtype)
+        products = {
+            "matmul": partial(torch.matmul, left, right.T),
+            "kernel": partial(linear, left, right, right.new_zeros(len(right))),
+        }
+        for name, product in products.items():
+            with machine.autocast():
+                seconds = [timed(product, machine) for _ in range(7)][2:]
+            rates[f"{name} {number}"] = 2 * left.numel() * len(right) / float(np.mean(seconds))
+    return rates
 
 
 def compare(args: argparse.Namespace, adaptive: bool) -> dict[str, float]:
@@ -168,8 +176,8 @@ def compare(args: argparse.Namespace, adaptive: bool) -> dict[str, float]:
             if adaptive:
                 turns["grouped"] = (peer, "grouped_step")
             done = {name: side.submit(_call, call, number).result() for name, (side, call) in turns.items()}
-            rounds.append(done | {"ceiling": ceiling(hardware(args.device))})
-            print({name: f"{value:.3g}" for name, value in rounds[-1].items()}, file=sys.stderr)
+            rounds.append(done | product_rates(hardware(args.device)))
+            print({name: f"{value:.3g}" for name, value in done.items()}, file=sys.stderr)
         means = {name: float(np.mean([each[name] for each in rounds[WARM_UP:]])) for name in rounds[0]}
         peaks = {"ours_gb": ours.submit(_peak_gigabytes), "peer_gb": peer.submit(_peak_gigabytes)}
         return means | {name: peak.result() for name, peak in peaks.items()}
@@ -182,21 +190,24 @@ def main() -> None:
         both = {"adaptive": compare(args, adaptive=True), "fixed": compare(args, adaptive=False)}
     figures = {"ratio_grouped": both["adaptive"]["grouped"] / both["adaptive"]["ours"]}
     for name, means in both.items():
+        ceiling = max(rate for key, rate in means.items() if key.startswith("matmul"))
+        fastest = max(rate for key, rate in means.items() if key.startswith(("matmul", "kernel")))
         figures |= {
             f"ratio_{name}": means["peer"] / means["ours"],
             f"seconds_{name}": means["ours"],
             f"peer_seconds_{name}": means["peer"],
             f"peak_gb_{name}": means["ours_gb"],
             f"peer_peak_gb_{name}": means["peer_gb"],
-            f"ceiling_gflops_{name}": means["ceiling"] / 1e9,
-            f"ceiling_share_{name}": means["flops"] / means["ours"] / means["ceiling"],
+            f"ceiling_gflops_{name}": ceiling / 1e9,
+            f"ceiling_share_{name}": means["flops"] / means["ours"] / ceiling,
+            f"fastest_kernel_share_{name}": means["flops"] / means["ours"] / fastest,
         }
     result = {name: round(value, 3) for name, value in figures.items()}
     described = {"hardware": str(hardware(args.device)), "torch": torch.__version__, "size": args.size}
     if args.json:
         print(json.dumps(result | described))
     else:
-        print("\n".join(f"{name:<26}{value}" for name, value in (result | described).items()))
+        print("\n".join(f"{name:<31}{value}" for name, value in (result | described).items()))
 
 
 if __name__ == "__main__":

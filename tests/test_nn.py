@@ -17,6 +17,7 @@ from chiasm.nn.attention import Attention, AttentionPlan
 from chiasm.nn.blocks import Stack, StackShape
 from chiasm.nn.dropout import dropout
 from chiasm.nn.hardware import choose_hardware
+from chiasm.nn.linear import Linear
 from chiasm.nn.packing import Tokens, join
 
 WIDTH, HEADS = 24, 3
@@ -181,3 +182,18 @@ def test_precision_follows_the_hardware(monkeypatch, native):
 def test_an_absent_device_is_named():
     with pytest.raises(SettingsError, match="cuda:99"):
         choose_hardware(HardwareSettings(device="cuda:99"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inner", "outer"), [(0, 8, 8), (20, 16, 24), (300, 64, 256), (300, 640, 256)]
+)
+@pytest.mark.parametrize("activation", [None, F.gelu])
+def test_our_bf16_linear_equals_torchs(monkeypatch, rows, inner, outer, activation):
+    """At sizes on both sides of each choice of kernel."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    torch.manual_seed(0)
+    layer, values = Linear(inner, outer), torch.randn(rows, inner, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = layer(values, activation)
+        theirs = F.linear(activation(values) if activation else values, layer.weight, layer.bias)
+    assert_same_with_gradients(ours, theirs, [values, *layer.parameters()], atol=0.02, rtol=0.02)

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import chiasm
 from chiasm.config import Settings
 from chiasm.data.rows import read_rows
+from chiasm.encoders.alignment import caption_directions
 from chiasm.encoders.cache import RegionCache
 from chiasm.encoders.corpus import Corpus
 from chiasm.models import MODELS
@@ -231,3 +232,23 @@ def test_the_learning_rate_rises_then_falls():
     rates = [plan.learning_rate(step, Settings(learning_rate=1.0)) for step in range(20)]
     assert rates[:3] == [0.5, 1, 1] and rates[-1] == pytest.approx(1 / 18)
     assert [done for done in range(1, 21) if plan.validates_after(done)] == [7, 14, 20]
+
+
+def test_words_beside_a_wrong_photo_are_masked_but_not_scored(pretrained, scenes):
+    stepper = stepper_for(pretrained, scenes.captions, batch_size=200)
+    [lesson] = stepper.lessons(0)
+    words, matched = lesson.batch.words, lesson.targets["match"]
+    of_true_pair = np.repeat(matched, words.lengths) == 1
+    masked = words.ids == pretrained.tokenizer.special.mask
+    assert of_true_pair[lesson.batch.read_words].all()
+    assert masked[~of_true_pair].mean() == pytest.approx(masked[of_true_pair].mean(), abs=0.04)
+
+
+@pytest.mark.parametrize("plain_start", [False, True])
+def test_regions_start_near_their_words_unless_asked_not_to(plain_start, scenes, captions, tmp_path):
+    run = train("pretrain", scenes, tmp_path, steps=1, learning_rate=1e-9, plain_start=plain_start)
+    fusion, corpus = run.model.fusion, stepper_for(run, [r for r in captions if r["split"] != "train"]).corpus
+    features, directions = caption_directions(corpus, fusion.words.weight)
+    projected = fusion.regions.appearance((features - fusion.regions.mean) * fusion.regions.scale)
+    agreement = torch.cosine_similarity(projected, directions - directions.mean(0)).mean()
+    assert (agreement > 0.15) != plain_start

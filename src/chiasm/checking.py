@@ -139,10 +139,8 @@ def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estim
     absent = len(RegionCache(memory.extractor).absent(data.rows))
     config, network, corpus, _ = start.build(task, replace(data, rows=few), memory)
     pace = seconds_per_step(Stepper(network, config.new_task().objectives(), corpus, config.settings), 1.0)
-    steps = planned_steps(settings, len(data.train))
-    if settings.max_minutes:
-        fitting = int(60 * settings.max_minutes / pace)
-        steps = min(steps, fitting) if settings.steps or settings.epochs else fitting
+    fitting = int(60 * settings.max_minutes / pace) if settings.max_minutes else None
+    steps = planned_steps(settings, len(data.train), fitting)
     whole = Corpus(data.train, start.tokenizer, memory)
     return Estimate(
         hardware=str(hardware),

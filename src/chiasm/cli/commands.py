@@ -153,6 +153,7 @@ def predict(
         list[str] | None, Option(help="One input's photo, in place of DATA. May repeat.")
     ] = None,
     text: Annotated[str | None, Option(help="One input's text, in place of DATA.")] = None,
+    table: Annotated[list[str] | None, Option(help="One input's field, as brand=Acme. May repeat.")] = None,
     task: TaskName = None,
     split: Annotated[str | None, Option(help="train, val or test. The default is all rows.")] = None,
     output: Annotated[
@@ -166,7 +167,10 @@ def predict(
 
     if output:
         check_output(output, data)
-    answer = chiasm.predict(run, data, image=image or None, text=text, task=task, split=split, **settings)
+    fields = {name: value for name, _, value in (field.partition("=") for field in table or ())}
+    answer = chiasm.predict(
+        run, data, image=image or None, text=text, table=fields or None, task=task, split=split, **settings
+    )
     rows = answer if data else [answer]
     if output:
         write_rows(output, rows)

@@ -48,9 +48,5 @@ def _parameter(name: str, field: FieldInfo, panel: str | None) -> inspect.Parame
 
 
 def _plain_types(annotation: Any) -> set[Any]:
-    kinds = (
-        {get_origin(annotation) or annotation}
-        if isinstance(get_origin(annotation) or annotation, type)
-        else set()
-    )
-    return kinds.union(*map(_plain_types, get_args(annotation)))
+    """Every type that an annotation mentions, at any depth."""
+    return {get_origin(annotation) or annotation}.union(*map(_plain_types, get_args(annotation)))

@@ -62,7 +62,7 @@ def findings(found: "Findings") -> None:
             "Long texts": f"{cost.cut_rows:,} training rows will be cut",
             "Extraction": f"{cost.photos_to_extract:,} new photos, about {clock(cost.extraction_seconds)}",
             "Training": f"{cost.steps:,} steps, about {clock(cost.training_seconds)} on {cost.hardware}",
-            "Disk": f"{decimal(cost.cache_bytes)} more in the cache, up to {decimal(cost.run_bytes)} for the run",
+            "Disk": f"{decimal(cost.cache_bytes)} for the cache, {decimal(cost.run_bytes)} for the run",
         }
     _table({name: value for name, value in lines.items() if value})
     for line in found.bad_rows:

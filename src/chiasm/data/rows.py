@@ -168,7 +168,7 @@ def _one_text(cell: Any, role: str) -> str:
 
 def _fields(cell: Any) -> tuple[tuple[str, str], ...]:
     named = cell if isinstance(cell, Mapping) else {"": cell}
-    fields = ((str(name), _one_text(value, "table field")) for name, value in named.items())
+    fields = ((column_key(name), _one_text(value, "table field")) for name, value in named.items())
     return tuple((name, value) for name, value in fields if value)
 
 

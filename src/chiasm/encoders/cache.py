@@ -97,7 +97,8 @@ class RegionCache(RegionStore):
                 partial.write_bytes(save(vars(regions)))
         except OSError as error:
             raise RunError(
-                f"Cannot write to the cache {self.folder}: {error.strerror}. Set CHIASM_CACHE to another folder."
+                f"Cannot write to the cache {self.folder}: {error.strerror}. "
+                "Set CHIASM_CACHE to another folder."
             ) from None
 
     def path(self, digest: str) -> Path:

@@ -36,7 +36,7 @@ class Objective(ABC):
     @abstractmethod
     def new_head(self, fusion: FusionModel) -> nn.Module: ...
 
-    def start_head(self, network: Network, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:  # noqa: B027
+    def start_head(self, network: Network, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:
         """Give a new head a better start than chance, from the text encoder's head or the data."""
 
     def pair(

@@ -71,10 +71,10 @@ class Run:
 
         `split` defaults to `test`, else `val`, else all rows, by what the data marks.
         """
-        chosen = self._task(task)
+        chosen, reading = self._task(task), read_settings(TableSettings, settings)
         if max_photos is not None and max_photos < 1:
             raise SettingsError("--max-photos must be at least 1.")
-        rows = self._read(data, chosen, settings, with_targets=True, split=split)
+        rows = self._read(data, chosen, reading, with_targets=True, split=split)
         rows = select_split(rows, split, self.config.settings)
         if max_photos:
             first = {picture.digest for picture in distinct_pictures(rows)[:max_photos]}
@@ -112,20 +112,21 @@ class Run:
         keeps its place in the list, with an `error`.
         """
         chosen = self._task(task or find_task(self.config.task).predicts_as)
+        reading = read_settings(TableSettings, settings)
         inputs = {"image": image, "text": text, "table": table}
         given = {role: value for role, value in inputs.items() if value is not None}
         if (data is None) == (not given):
             raise SettingsError("Give either data, or one input's --image and --text.")
         if data is None:
             return self._predict_one(chosen, given)
-        rows = self._read(data, chosen, settings, with_targets=False, split=split)
+        rows = self._read(data, chosen, reading, with_targets=False, split=split)
         rows = select_split(rows, split or "all", self.config.settings)
         model, cache = self.model, RegionCache(self.extractor)
         rows = cache.fill(rows)
         corpus = Corpus(leave_out_bad(rows)[0], self.tokenizer, cache)
         report_text_losses(corpus, self.config.architecture.max_text_tokens)
         answers = iter(chosen.predict(model, corpus))
-        return [{"id": row.id} | ({"error": row.complaint} if row.fault else next(answers)) for row in rows]
+        return [_heading(row) | ({"error": row.complaint} if row.fault else next(answers)) for row in rows]
 
     def regions(self, image: Any) -> list[dict[str, Any]]:
         """What the model looks at in a photo: boxes in pixels and tags, the whole image first."""
@@ -183,15 +184,20 @@ class Run:
         )
 
     def _read(
-        self, data: Data, task: Task, settings: Mapping[str, Any], with_targets: bool, split: str | None
+        self, data: Data, task: Task, settings: TableSettings, with_targets: bool, split: str | None
     ) -> list[Row]:
         # Only finding the held-out rows again needs the groups and the labels.
         again = split in ("train", "val")
         needs = self._needs(task, with_targets or again)
         group_by = self.config.settings.group_by if again else None
-        return read_rows(
-            data, needs, read_settings(TableSettings, settings), self.config.sources, group_by
-        ).all
+        return read_rows(data, needs, settings, self.config.sources, group_by).all
+
+
+def _heading(row: Row) -> dict[str, str]:
+    """Enough for a reader of the predictions to tell which row one is for."""
+    paths = [str(picture.source) for picture in row.example.pictures if isinstance(picture.source, Path)]
+    cells = {"id": row.id, "image": "; ".join(paths), "text": row.example.text}
+    return {name: cell for name, cell in cells.items() if cell}
 
 
 def _refuse_unknown_labels(rows: Sequence[Row], labels: Sequence[str]) -> None:
@@ -199,7 +205,8 @@ def _refuse_unknown_labels(rows: Sequence[Row], labels: Sequence[str]) -> None:
     if unknown := [row for row in rows if not row.fault and row.label not in known]:
         first, counts = unknown[0], Counter(row.label for row in unknown)
         raise DataError(
-            f"{first.place}: the run was not trained on the label {first.label!r}. {suggest(first.label, labels)} "
+            f"{first.place}: the run was not trained on the label {first.label!r}. "
+            f"{suggest(first.label, labels)} "
             f"Rows with unknown labels: {len(unknown):,} ({listing(counts, 5)}). "
             "To count them as wrong answers, pass --score-unknown-labels."
         )

@@ -98,7 +98,7 @@ def _gauge_words(network: Network, corpus: Corpus) -> Assessment:
             owners = owners_of(words.lengths)[chosen]
             hidden += [(rows[o], texts[o], *ids) for o, *ids in zip(owners, truth, *guesses, strict=True)]
             bar.advance(len(rows))
-    loss, swapped_loss = nats / max(len(hidden), 1)
+    loss, swapped_loss = (nats / max(len(hidden), 1)).clip(max=700)  # `exp` would overflow past it.
     scores = {
         "perplexity": math.exp(loss),
         "swapped_perplexity": math.exp(swapped_loss),

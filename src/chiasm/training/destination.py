@@ -10,6 +10,8 @@ from pathlib import Path
 from chiasm.errors import RunError
 from chiasm.runs.folder import RunFolder
 
+_SCRATCH = ".chiasm-starting-"
+
 
 def check_destination(folder: RunFolder, overwrite: bool, inputs: Sequence[object]) -> None:
     path = folder.path
@@ -35,8 +37,10 @@ def staging(folder: RunFolder) -> Iterator[RunFolder]:
     """
     was_there = folder.path.exists()
     folder.path.mkdir(parents=True, exist_ok=True)
+    for abandoned in folder.path.glob(f"{_SCRATCH}*"):  # by a start that was killed
+        shutil.rmtree(abandoned)
     try:
-        with tempfile.TemporaryDirectory(prefix=".starting-", dir=folder.path) as scratch:
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder.path) as scratch:
             staged = RunFolder(Path(scratch))
             yield staged
             # `config.json` goes first and comes last: a folder that has one is whole.

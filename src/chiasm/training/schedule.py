@@ -38,14 +38,14 @@ class Schedule(BaseModel, frozen=True, extra="forbid"):
 
 def plan(stepper: Stepper, task: Task, available_rows: int) -> Schedule:
     settings = stepper.settings
-    steps = planned_steps(settings, len(stepper.corpus))
+    fitting = None
     if settings.max_minutes:
         seconds = 60 * settings.max_minutes
         began = time.perf_counter()
         pace = seconds_per_step(stepper, min(0.02 * seconds, 30))
         fitting = max(int((_STEPPING_SHARE * seconds - (time.perf_counter() - began)) / pace), 1)
         log.info(f"A step takes {pace:.3f} s, so {fitting:,} fit in {settings.max_minutes:g} minutes.")
-        steps = min(fitting, steps) if settings.steps or settings.epochs else fitting
+    steps = planned_steps(settings, len(stepper.corpus), fitting)
     # A backward pass costs two forward ones.
     passes = 3 * steps * stepper.batch_size * math.prod(each.pairs_per_row for each in stepper.objectives)
     affordable = _VALIDATION_SHARE * passes / task.validation_passes
@@ -55,10 +55,10 @@ def plan(stepper: Stepper, task: Task, available_rows: int) -> Schedule:
     return Schedule(steps=steps, validations=min(validations, steps), validation_rows=rows)
 
 
-def planned_steps(settings: Settings, rows: int) -> int:
-    """The length of training, leaving --max-minutes aside."""
+def planned_steps(settings: Settings, rows: int, fitting: int | None) -> int:
+    """The tightest limit that was set. `fitting` is the steps that --max-minutes allows."""
     epoch = rows / min(settings.batch_size, rows)
-    limits = [settings.steps, settings.epochs and math.ceil(settings.epochs * epoch)]
+    limits = [fitting, settings.steps, settings.epochs and math.ceil(settings.epochs * epoch)]
     default = max(_DEFAULT_EPOCHS * epoch, min(_LEAST_DEFAULT_STEPS, _MOST_DEFAULT_EPOCHS * epoch))
     return min((int(limit) for limit in limits if limit), default=math.ceil(default))
 

@@ -28,6 +28,7 @@ from chiasm.tasks.base import Task
 from chiasm.tasks.pretraining import Pretraining
 from chiasm.training.data import TrainingData
 
+_MIN_REGIONS, _MAX_REGIONS = 10, 36
 _UNUSABLE_UNKNOWN_SHARE = 0.2
 _TEXTS_TO_SAMPLE = 5000
 _PHOTOS_TO_SAMPLE = 256
@@ -97,27 +98,25 @@ class FromScratch(Start):
         else:
             folder, self.tokenizer = _fetch_text_encoder(source)
             unknown = _unknown_share(self.tokenizer, rows)
-            if (
-                unknown > TOLERABLE_UNKNOWN_SHARE
-                and not settings.text_encoder
-                and preset.multilingual_text_encoder
-            ):
-                log.info(
-                    f"{source} cannot spell {unknown:.0%} of this text, so a multilingual encoder is used."
-                )
-                source = preset.multilingual_text_encoder
+            wider = None if settings.text_encoder else preset.multilingual_text_encoder
+            if wider and unknown > TOLERABLE_UNKNOWN_SHARE:
+                log.info(f"{source} cannot spell {unknown:.0%} of this text, so {wider} is used.")
+                source = wider
                 folder, self.tokenizer = _fetch_text_encoder(source)
             _refuse_foreign_text(self.tokenizer, rows, source)
             self.text = load_bert(folder, source)
         defaults = {name: getattr(preset, name) for name in ("detector", "backbone", "image_size", "dropout")}
-        most = (
-            settings.max_regions if settings.max_regions is not None else max(36, settings.min_regions or 0)
-        )
-        if (settings.min_regions or 0) > most:
+        least = settings.min_regions or 0
+        most = max(_MAX_REGIONS, least) if settings.max_regions is None else settings.max_regions
+        if least > most:
             raise SettingsError("--min-regions cannot be above --max-regions.")
         super().__init__(
             settings.with_defaults(
-                size="small", text_encoder=source, min_regions=min(10, most), max_regions=most, **defaults
+                size="small",
+                text_encoder=source,
+                min_regions=min(_MIN_REGIONS, most),
+                max_regions=most,
+                **defaults,
             )
         )
 
@@ -140,7 +139,9 @@ class FromScratch(Start):
 
     def initialise(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> bool:
         aligning = task.text_describes_photo and not self.settings.plain_start
-        network.fusion.start_from(self.text.weights if self.text else {}, photos, corpus if aligning else None)
+        network.fusion.start_from(
+            self.text.weights if self.text else {}, photos, corpus if aligning else None
+        )
         network.to(network.hardware.device)
         if self.text:  # Layers that start at random give a head nothing to fit to.
             for objective in task.objectives():
