@@ -1,7 +1,9 @@
 """A mistake exits with 2 and one message that names its cause, and nothing is lost."""
 
 import json
+import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from conftest import TINY
 import chiasm
 from chiasm.data.output import write_rows
 from chiasm.encoders.tokenizer import SpecialIds, frame
+from chiasm.runs.folder import RunFolder
+from chiasm.training.destination import claim
 
 
 def assert_refused(outcome, *words):
@@ -195,3 +199,46 @@ def test_damaged_run(cli, classifier, scenes, tmp_path, file, damage, cause):
     path = shutil.copytree(classifier.path, tmp_path / "run") / file
     path.write_bytes(damage(path.read_bytes()))
     assert_refused(cli("evaluate", path.parent, scenes.questions), cause)
+
+
+def test_a_misnamed_input_column_is_not_passed_over(questions, tmp_path):
+    run = chiasm.finetune(
+        [questions[0] | {"text": ""}, *questions], out=tmp_path, task="classify", steps=1, **TINY
+    )
+    renamed = [{"image": row["image"], "caption": row["text"]} for row in questions[:3]]
+    with pytest.raises(chiasm.DataError, match="no 'text' column"):
+        run.predict(renamed)
+    without_text = run.predict(renamed, column={"text": ""})[0]
+    assert without_text["confidence"] == pytest.approx(run.predict(image=questions[0]["image"])["confidence"])
+
+
+def test_a_bad_row_of_unknown_split_is_counted(classifier, questions):
+    assert classifier.evaluate([*questions, questions[0] | {"split": "tset"}])["skipped_rows"] == 1
+
+
+def test_two_trainings_cannot_share_a_folder(finetune, scenes, tmp_path):
+    with claim(RunFolder(tmp_path / "run")):
+        assert_refused(finetune(scenes.questions), "Another training")
+
+
+def test_a_run_named_like_a_model_is_not_mistaken_for_it(finetune, pretrained, scenes, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(pretrained.path, tmp_path / "visualbert").parent)
+    assert_refused(finetune(scenes.questions, "--model", "visualbert"), "./visualbert")
+
+
+def test_two_captions_are_needed_to_match_two(captions, tmp_path):
+    one_each = list({row["image"]: row for row in captions}.values())
+    with pytest.raises(chiasm.DataError, match="several captions"):
+        chiasm.pretrain(one_each, out=tmp_path, objectives="two-caption-match")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_file_names_that_are_not_utf8(cli, finetune, questions, tmp_path):
+    for number, image in enumerate(sorted({row["image"] for row in questions})):
+        folder = tmp_path / "photos" / os.fsdecode("猫狗"[number % 2].encode("gbk"))
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(image, folder / f"{number}.png")
+    (folder / "broken.png").touch()
+    assert finetune(tmp_path / "photos", "--size", "tiny", "--steps", "1").code == 0
+    assert len(chiasm.load(tmp_path / "run").config.labels) == 2
+    assert cli("predict", tmp_path / "run", tmp_path / "photos", "-o", tmp_path / "out.csv").code == 0

@@ -41,6 +41,8 @@ def test_formats_agree(mode, format):
 
 def test_sixteen_bits_palettes_and_transparency():
     assert_upright(saved(Image.fromarray(GREY.astype(np.uint16) * 257), "PNG"))
+    assert_upright(saved(Image.fromarray(GREY.astype(np.int32)), "TIFF"))
+    assert_upright(saved(Image.fromarray(GREY.astype(np.float32) / 255), "TIFF"))
     assert_upright(saved(UPRIGHT.quantize(4), "PNG"))
     clear = UPRIGHT.convert("RGBA")
     clear.paste((0, 0, 0, 0), (24, 16, 48, 32))  # The white quarter, as see-through black.

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-from chiasm.config import TableSettings
+from chiasm.config import TableSettings, read_settings
 from chiasm.data.columns import Needs
 from chiasm.data.output import write_rows
 from chiasm.data.rows import read_rows
@@ -192,3 +192,21 @@ def test_text_written_for_a_spreadsheet_stays_text(tmp_path):
     )
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         assert list(csv.reader(file))[1:] == [["'=1+1", "-1", "-0.5", ""], ["'@a", "", "", "坏"]]
+
+
+def test_two_stray_quotes_swallow_no_rows(tmp_path):
+    (tmp_path / "a.tsv").write_text('label\ttext\na\t"Stop\nb\tplain\nc\tTV 32"\n')
+    assert [row.label for row in read_rows(tmp_path / "a.tsv", NEEDS, TableSettings()).all] == ["a", "b", "c"]
+
+
+def test_train_can_be_a_label(tmp_path):
+    for name in ("bus", "train"):
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (4, 4)).save(tmp_path / name / "1.png")
+    assert [row.label for row in read_rows(tmp_path, NEEDS, TableSettings()).all] == ["bus", "train"]
+
+
+def test_a_column_flag_adds_to_a_recipes_columns(tmp_path):
+    (tmp_path / "recipe.toml").write_text('[column]\ntext = "title"\nlabel = "old"')
+    settings = read_settings(TableSettings, {"column": ["label=kind"]}, tmp_path / "recipe.toml")
+    assert settings.column == {"text": "title", "label": "kind"}

@@ -252,3 +252,14 @@ def test_regions_start_near_their_words_unless_asked_not_to(plain_start, scenes,
     projected = fusion.regions.appearance((features - fusion.regions.mean) * fusion.regions.scale)
     agreement = torch.cosine_similarity(projected, directions - directions.mean(0)).mean()
     assert (agreement > 0.15) != plain_start
+
+
+def test_held_out_groups_of_text_are_found_again(tmp_path):
+    rows = [
+        {"text": f"note {n}", "label": n % 2, "patient": n // 5, "split": "AB"[n % 2]} for n in range(100)
+    ]
+    settings = {"task": "classify", "steps": 1, "group_by": "patient", "column": {"split": ""}}
+    run = chiasm.finetune(rows, out=tmp_path, **settings, **TINY)
+    held_out = run.evaluate(rows, split="validation")
+    assert (held_out["rows"], held_out["rows_seen_in_training"]) == (10, 0)
+    assert run.evaluate(rows)["rows_seen_in_training"] == 90

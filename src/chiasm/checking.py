@@ -51,6 +51,7 @@ class Findings:
     data: str
     task: str | None
     sources: dict[str, str]
+    unread_columns: list[str]
     rows: int
     photos: int
     splits: dict[str, int]
@@ -76,6 +77,7 @@ def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, 
         data=table.name,
         task=chosen.task,
         sources=table.sources,
+        unread_columns=table.unread_columns,
         rows=len(rows),
         photos=len(distinct_pictures(good)),
         splits={},

@@ -130,7 +130,11 @@ def read_settings(kind: type[_S], given: Mapping[str, Any], recipe: PathLike | N
             where = f" in {recipe}" if name in values else ""
             raise SettingsError(f"Unknown setting {name!r}{where}. {suggest(name, kind.model_fields)}")
     try:
-        return kind(**values | {name: value for name, value in given.items() if value is not None})
+        flags = kind(**{name: value for name, value in given.items() if value is not None})
+        chosen = flags.model_dump(exclude_unset=True)
+        if "column" in chosen and "column" in values:  # Role by role, like any other setting.
+            chosen["column"] = TableSettings(column=values["column"]).column | chosen["column"]
+        return kind(**values | chosen)
     except ValidationError as error:
         fault = error.errors()[0]
         cause = fault["msg"].removeprefix("Value error, ")

@@ -43,13 +43,13 @@ def findings(found: "Findings") -> None:
     from rich.filesize import decimal
 
     from chiasm.console import clock
+    from chiasm.data.columns import describe_sources
 
     lines = {
         "Data": found.data,
         "Task": found.task,
-        "Columns": ", ".join(
-            role if role == name else f"{role}={name}" for role, name in found.sources.items()
-        ),
+        "Columns": describe_sources(found.sources),
+        "Not read": listing(found.unread_columns),
         "Rows": f"{found.rows:,}, of which {len(found.bad_rows):,} cannot be used",
         "Photos": f"{found.photos:,}",
         "Splits": ", ".join(f"{name} {count:,}" for name, count in found.splits.items()),

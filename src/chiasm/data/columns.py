@@ -22,6 +22,7 @@ class Needs:
 
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
+    every_column: bool = False  # An optional role's cells may be empty, but its column may not be absent.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ def expected_keys(*mappings: Mapping[str, str]) -> set[str]:
     return {*ROLES, *map(column_key, names)}
 
 
+def describe_sources(sources: Mapping[str, str]) -> str:
+    return ", ".join(role if role == name else f"{role}={name}" for role, name in sources.items())
+
+
 def check_roles(mapping: Mapping[str, str]) -> None:
     for role in mapping:
         if role not in ROLES:
@@ -72,7 +77,7 @@ def find_sources(
     """`given` must fit the table. `remembered`, a run's own mapping, is used where it does."""
     sources = {}
     for role in ("id", "split", *needs.required, *needs.optional):
-        if given.get(role) == "":  # `--column text=` switches a role off.
+        if given.get(role, remembered.get(role)) == "":  # `--column text=` switches a role off.
             continue
         candidates = [given[role]] if role in given else [remembered.get(role, role), role]
         for written in candidates:
@@ -82,7 +87,8 @@ def find_sources(
                 break
             if role in given:
                 raise missing_column(table, absent[0], f"--column {role}={written}")
-    absent = [role for role in needs.required if role not in sources]
+    expected = [role for role in needs.optional if needs.every_column and role not in given]
+    absent = [role for role in (*needs.required, *expected) if role not in sources]
     if not absent and not any(role in sources for role in INPUT_ROLES):
         absent = [role for role in needs.optional if role in INPUT_ROLES]
     if absent:

@@ -88,7 +88,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
     if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
         array = np.rint(array * 255).astype(np.uint8)
     if array.dtype != np.uint8:
-        raise ValueError(f"an array must hold uint8, or floats from 0 to 1; this one holds {array.dtype}")
+        raise ValueError(f"pixels must be uint8, or floats from 0 to 1; these are {array.dtype}")
     return Image.fromarray(array)
 
 
@@ -96,7 +96,10 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
     with suppress(Exception):  # Viewers show a photo with damaged EXIF as it is stored, and so do we.
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16-bit grey: `convert` would clip it to white.
+    if image.mode == "F":
+        image = _from_array(np.asarray(image))
+    # 16-bit grey, which `convert` would clip to white. 32-bit files may hold 8 or 16.
+    if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -1,5 +1,6 @@
 """Records become checked rows. A row that cannot be used is kept aside with its cause."""
 
+import hashlib
 import os
 import re
 import unicodedata
@@ -41,6 +42,14 @@ class Example:
     text: str = ""
     table: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def fingerprints(self) -> list[str]:
+        """What a model could recognise it by: its photos, or its words if it has none."""
+        words = (
+            [] if self.pictures else [hashlib.sha256(repr((self.text, self.table)).encode()).hexdigest()[:32]]
+        )
+        return [picture.digest for picture in self.pictures] + words
+
 
 @dataclass(frozen=True, slots=True)
 class Row:
@@ -57,13 +66,14 @@ class Row:
 
     @property
     def complaint(self) -> str:
-        return f"{self.place}: {self.fault}"
+        return writable(f"{self.place}: {self.fault}")
 
 
 @dataclass(frozen=True)
 class Rows:
     name: str
     sources: dict[str, str]  # role -> where it was read from
+    unread_columns: list[str]
     all: list[Row]
 
 
@@ -84,7 +94,20 @@ def read_rows(
         _to_row(number, record, table, sources, needs, group_by)
         for number, record in enumerate(table.records, 1)
     ]
-    return Rows(table.name, {role: source.written for role, source in sources.items()}, _with_digests(rows))
+    read = {key for source in sources.values() for key in source.keys} | {column_key(group_by or "")}
+    unread = [name for key, name in table.columns.items() if key not in read]
+    return Rows(
+        table.name, {role: source.written for role, source in sources.items()}, unread, _with_digests(rows)
+    )
+
+
+def writable(text: str) -> str:
+    """Spell out what no file can hold: half an emoji, or the bytes of a file name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def count_seen(rows: Iterable[Row], fingerprints: set[str]) -> int:
+    return sum(not fingerprints.isdisjoint(row.example.fingerprints) for row in rows)
 
 
 def distinct_pictures(rows: Iterable[Row]) -> list[Picture]:
@@ -133,7 +156,7 @@ def _to_row(
     group_by: str | None,
 ) -> Row:
     cells = {role: source.read(record.cells) for role, source in sources.items()}
-    row_id, place = as_text(cells.get("id")) or str(number), f"{table.name}, {record.place}"
+    row_id, place = writable(as_text(cells.get("id"))) or str(number), f"{table.name}, {record.place}"
     written_split = as_text(cells.get("split"))
     split = SPLIT_NAMES.get(written_split.lower(), "")
     try:
@@ -161,9 +184,7 @@ def _one_text(cell: Any, role: str) -> str:
     text = as_text(cell)
     if len(text) > MAX_TEXT_CHARACTERS:
         raise DataError(f"its {role} is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters")
-    # Half an emoji, as a careless cut leaves it in JSON, cannot be tokenised or written out.
-    text = text.encode(errors="ignore").decode()
-    return unicodedata.normalize("NFC", " ".join(text.split()))
+    return unicodedata.normalize("NFC", " ".join(writable(text).split()))
 
 
 def _fields(cell: Any) -> tuple[tuple[str, str], ...]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from chiasm.config import SplitSettings
@@ -34,8 +34,10 @@ def assign_splits(rows: Sequence[Row], settings: SplitSettings) -> list[Row]:
     return [replace(row, split=splits[index]) if index in splits else row for index, row in enumerate(rows)]
 
 
-def select_split(rows: Sequence[Row], split: str | None, settings: SplitSettings) -> list[Row]:
-    """The rows to score. `train` and `val` are what training with `settings` would have used."""
+def select_split(
+    rows: Sequence[Row], split: str | None, as_trained: Callable[[], Sequence[Row]]
+) -> list[Row]:
+    """The rows to score. `as_trained` splits them again as training did, if the table marks no `val`."""
     marked = {row.split for row in rows}
     name = split or next((name for name in ("test", "val") if name in marked), "all")
     if name == "all":
@@ -43,9 +45,11 @@ def select_split(rows: Sequence[Row], split: str | None, settings: SplitSettings
     if name not in SPLIT_NAMES:
         raise SettingsError(f"Unknown split {name!r}. Choose from: train, val, test, all.")
     name = SPLIT_NAMES[name]
-    if name == "train" or (name == "val" and "val" not in marked):
-        rows = assign_splits(rows, settings)
-    if not (chosen := [row for row in rows if row.split == name]):
+    if name != "test" and "val" not in marked:
+        rows = as_trained()
+    # A bad row that names no split may be one of these, so it stays to be counted.
+    chosen = [row for row in rows if (row.split or "train") == name or (row.fault and not row.split)]
+    if not any((row.split or "train") == name for row in chosen):
         raise DataError(f"No row is marked {name!r} in a `split` column. Leave --split out to use all rows.")
     if split is None:
         log.info(f"Using the {len(chosen):,} {name} rows; --split chooses others.")
@@ -53,10 +57,8 @@ def select_split(rows: Sequence[Row], split: str | None, settings: SplitSettings
 
 
 def _ties(row: Row) -> list[str]:
-    """What binds a row to others: its photos (its words, if it has none), and its group."""
-    example = row.example
-    ties = [picture.digest for picture in example.pictures] or [f"text {example.text} {example.table}"]
-    return [*ties, f"group {row.group}"] if row.group else ties
+    """What binds a row to others."""
+    return row.example.fingerprints + ([f"group {row.group}"] if row.group else [])
 
 
 def _hold_out(rows: Sequence[Row], train: Sequence[int], settings: SplitSettings) -> list[int]:

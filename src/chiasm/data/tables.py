@@ -7,12 +7,14 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from charset_normalizer import from_bytes
 
+from chiasm.console import log
 from chiasm.data import photos
 from chiasm.errors import DataError, SettingsError, first_line
 
@@ -77,10 +79,19 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     except UnicodeError as error:
         raise DataError(f"{path} is not in {encoding}: {error}.") from None
     # No text is too "messy" to accept: captions hold emoji, mixed scripts and stray symbols.
-    match = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
-    if match is None:
+    readings = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False)
+    # Other encodings hardly ever make valid UTF-8 by chance, however odd the text may look.
+    reading = min(readings, key=lambda each: "utf_8" not in each.could_be_from_charset, default=None)
+    if reading is None:
         raise DataError(f"Cannot tell the encoding of {path}. Save it as UTF-8, or name it with --encoding.")
-    return str(match)
+    if "utf_8" not in reading.could_be_from_charset:
+        _announce_encoding(path.parent, reading.encoding)
+    return str(reading)
+
+
+@cache  # Once for a whole folder of caption files.
+def _announce_encoding(folder: Path, encoding: str) -> None:
+    log.warning(f"Reading text in {folder.resolve()} as {encoding}. If that is wrong, pass --encoding.")
 
 
 def _read_path(path: Path, expected: Collection[str], encoding: str | None) -> Table:
@@ -129,6 +140,8 @@ def _read_delimited(path: Path, text: str, expected: Collection[str]) -> Table:
         rows, line = [], header + 1
         try:
             for row in reader:
+                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+                    raise csv.Error  # Two stray quotes have swallowed the rows between them.
                 rows.append((f"line {line}", row))
                 line = header + reader.line_num + 1
         except csv.Error as error:
@@ -223,6 +236,27 @@ def _frame_rows(frame: Data) -> Iterable[Any]:
 
 def _folder_rows(folder: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """[SPLIT/][LABEL/]photo.jpg, with one caption on each line of photo.txt."""
+    found = list(_photos_under(folder))
+    # Beside "bus" and "car", "train" is a label.
+    by_split = all(path.parts[0].lower() in SPLIT_NAMES for path in found if path.parent.parts)
+    for path in found:
+        place, parts = path.as_posix(), list(path.parent.parts)
+        row: dict[str, Any] = {"id": place, "image": place}
+        if parts and by_split:
+            row["split"] = parts.pop(0)
+        if parts:
+            row["label"] = "/".join(parts)
+        sidecar = folder / path.with_suffix(".txt")
+        lines = read_text(sidecar, encoding).splitlines() if sidecar.is_file() else []
+        captions = [line for line in lines if line.strip()]
+        if not captions:
+            yield place, row
+        for number, caption in enumerate(captions):
+            yield place, row | {"text": caption, "id": f"{place}#{number}" if captions[1:] else place}
+
+
+def _photos_under(folder: Path) -> Iterator[Path]:
+    """Relative paths, in order. Links are followed, unless they lead back up."""
     for parent, subfolders, names in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
         subfolders[:] = sorted(
@@ -231,20 +265,5 @@ def _folder_rows(folder: Path, encoding: str | None) -> Iterator[tuple[str, dict
             if not name.startswith((".", "__MACOSX")) and not here.is_relative_to((here / name).resolve())
         )
         for name in sorted(names):
-            path = Path(parent, name)
-            if name.startswith(".") or path.suffix.lower() not in photos.SUFFIXES:
-                continue
-            relative = path.relative_to(folder)
-            place, parts = relative.as_posix(), list(relative.parent.parts)
-            row: dict[str, Any] = {"id": place, "image": place}
-            if parts and parts[0].lower() in SPLIT_NAMES:
-                row["split"] = parts.pop(0)
-            if parts:
-                row["label"] = "/".join(parts)
-            sidecar = path.with_suffix(".txt")
-            lines = read_text(sidecar, encoding).splitlines() if sidecar.is_file() else []
-            captions = [line for line in lines if line.strip()]
-            if not captions:
-                yield place, row
-            for number, caption in enumerate(captions):
-                yield place, row | {"text": caption, "id": f"{place}#{number}" if captions[1:] else place}
+            if not name.startswith(".") and Path(name).suffix.lower() in photos.SUFFIXES:
+                yield Path(parent, name).relative_to(folder)

@@ -14,7 +14,7 @@ from chiasm.models.batch import Batch, Encoded
 from chiasm.nn.hardware import Hardware
 
 # A CPU is fastest while a batch's activations stay in its cache.
-_CPU_PAIRS, _GPU_PAIRS = 64, 1024
+_CPU_PAIRS, _GPU_PAIRS = 64, 256
 
 
 class Network(nn.Module):

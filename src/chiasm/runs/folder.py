@@ -86,16 +86,16 @@ class RunFolder:
         return self.path / "report.html"
 
     @property
-    def trained_photos(self) -> Path:
-        return self.path / "trained_photos.txt"
+    def trained_inputs(self) -> Path:
+        return self.path / "trained_inputs.txt"
 
     @property
     def own_files(self) -> list[Path]:
         outputs = [self.weights, self.checkpoint, self.metrics, self.report]
-        return [self.config, self.trained_photos, self.tokenizer, self.extractor, *outputs]
+        return [self.config, self.trained_inputs, self.tokenizer, self.extractor, *outputs]
 
     def is_run(self) -> bool:
-        return self.config.is_file() and self.trained_photos.is_file()
+        return self.config.is_file() and self.trained_inputs.is_file()
 
     def read_config(self) -> RunConfig:
         if not self.is_run():
@@ -129,12 +129,12 @@ class RunFolder:
     def write_weights(self, network: Network) -> None:
         write_tensors(self.weights, network.state_dict())
 
-    def read_trained_photos(self) -> set[str]:
-        """The digests of all photos that this run, or one that it started from, was trained on."""
-        return set(self.trained_photos.read_text().split())
+    def read_trained_inputs(self) -> set[str]:
+        """The `fingerprints` of all examples that this run, or one that it started from, was trained on."""
+        return set(self.trained_inputs.read_text().split())
 
-    def write_trained_photos(self, digests: set[str]) -> None:
-        self.trained_photos.write_text("\n".join(sorted(digests)))
+    def write_trained_inputs(self, digests: set[str]) -> None:
+        self.trained_inputs.write_text("\n".join(sorted(digests)))
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:

@@ -11,8 +11,16 @@ from chiasm.config import HardwareSettings, PathLike, TableSettings, read_settin
 from chiasm.console import log
 from chiasm.data import photos
 from chiasm.data.columns import INPUT_ROLES, Needs
-from chiasm.data.rows import Row, distinct_pictures, leave_out_bad, read_rows, refuse_if_too_bad
-from chiasm.data.splits import select_split
+from chiasm.data.rows import (
+    Row,
+    count_seen,
+    distinct_pictures,
+    leave_out_bad,
+    read_rows,
+    refuse_if_too_bad,
+    writable,
+)
+from chiasm.data.splits import assign_splits, select_split
 from chiasm.data.tables import Data
 from chiasm.encoders.cache import RegionCache, RegionMemory
 from chiasm.encoders.corpus import Corpus, report_text_losses
@@ -75,7 +83,6 @@ class Run:
         if max_photos is not None and max_photos < 1:
             raise SettingsError("--max-photos must be at least 1.")
         rows = self._read(data, chosen, reading, with_targets=True, split=split)
-        rows = select_split(rows, split, self.config.settings)
         if max_photos:
             first = {picture.digest for picture in distinct_pictures(rows)[:max_photos]}
             rows = [row for row in rows if all(picture.digest in first for picture in row.example.pictures)]
@@ -85,11 +92,10 @@ class Run:
         model, cache = self.model, RegionCache(self.extractor)
         good, bad = leave_out_bad(cache.fill(rows))
         corpus = Corpus(good, self.tokenizer, cache)
-        trained = self.folder.read_trained_photos()
-        if seen := sum(not trained.isdisjoint(digests) for digests in corpus.digests):
+        if seen := count_seen(good, self.folder.read_trained_inputs()):
             log.warning(
-                f"{seen:,} of these {len(good):,} rows show a photo that the run was trained on, which "
-                "flatters its scores. `--split val` takes the rows that training held out."
+                f"{seen:,} of these {len(good):,} rows were trained on, or their photos were, which "
+                "flatters the scores. `--split val` takes the rows that training held out."
             )
         cut = report_text_losses(corpus, self.config.architecture.max_text_tokens)
         counts = {"rows": len(good), "skipped_rows": len(bad), "cut_rows": cut, "rows_seen_in_training": seen}
@@ -119,8 +125,7 @@ class Run:
             raise SettingsError("Give either data, or one input's --image and --text.")
         if data is None:
             return self._predict_one(chosen, given)
-        rows = self._read(data, chosen, reading, with_targets=False, split=split)
-        rows = select_split(rows, split or "all", self.config.settings)
+        rows = self._read(data, chosen, reading, with_targets=False, split=split or "all")
         model, cache = self.model, RegionCache(self.extractor)
         rows = cache.fill(rows)
         corpus = Corpus(leave_out_bad(rows)[0], self.tokenizer, cache)
@@ -150,7 +155,7 @@ class Run:
         if lacking := [role for role in needs.required if role not in given]:
             raise DataError(f"This run needs {' and '.join(needs.required)}, but got no {lacking[0]}.")
         model = self.model
-        row, memory = self._one_row(given, needs)
+        row, memory = self._one_row(dict.fromkeys(reads) | given, needs)
         corpus = Corpus([row], self.tokenizer, memory)
         report_text_losses(corpus, self.config.architecture.max_text_tokens)
         return task.predict(model, corpus)[0]
@@ -181,22 +186,27 @@ class Run:
         return Needs(
             (*required, *(role for role in read if role in self.config.always_filled)),
             tuple(role for role in read if role not in self.config.always_filled),
+            every_column=True,
         )
 
     def _read(
         self, data: Data, task: Task, settings: TableSettings, with_targets: bool, split: str | None
     ) -> list[Row]:
-        # Only finding the held-out rows again needs the groups and the labels.
-        again = split in ("train", "val")
-        needs = self._needs(task, with_targets or again)
-        group_by = self.config.settings.group_by if again else None
-        return read_rows(data, needs, settings, self.config.sources, group_by).all
+        trained = self.config.settings
+
+        def as_trained() -> list[Row]:
+            """Only this needs the groups, and the labels even when predicting."""
+            table = read_rows(data, self._needs(task, True), settings, trained.column, trained.group_by)
+            return assign_splits(table.all, trained)
+
+        rows = read_rows(data, self._needs(task, with_targets), settings, trained.column).all
+        return select_split(rows, split, as_trained)
 
 
 def _heading(row: Row) -> dict[str, str]:
     """Enough for a reader of the predictions to tell which row one is for."""
     paths = [str(picture.source) for picture in row.example.pictures if isinstance(picture.source, Path)]
-    cells = {"id": row.id, "image": "; ".join(paths), "text": row.example.text}
+    cells = {"id": row.id, "image": writable("; ".join(paths)), "text": row.example.text}
     return {name: cell for name, cell in cells.items() if cell}
 
 

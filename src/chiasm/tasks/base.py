@@ -52,7 +52,7 @@ class Task(ABC):
         return []
 
     @classmethod
-    def check_rows(cls, rows: Sequence[Row]) -> None:
+    def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
         """Refuse, before any model loads, rows that the task could learn nothing from."""
 
     @abstractmethod

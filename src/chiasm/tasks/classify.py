@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from chiasm.config import TrainingSettings
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus, Pair, sentences_of
@@ -51,7 +52,7 @@ class Classify(Task):
         return sorted({row.label for row in rows})
 
     @classmethod
-    def check_rows(cls, rows: Sequence[Row]) -> None:
+    def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
         if len(labels := cls.labels_in(rows)) < 2:
             raise DataError(
                 f"Every training row has the label {labels[0]!r}. A classifier needs two or more."

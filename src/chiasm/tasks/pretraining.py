@@ -7,18 +7,19 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from chiasm.config import TrainingSettings
 from chiasm.console import progress
 from chiasm.data.columns import Needs
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus, Pair
-from chiasm.errors import SettingsError, suggest
+from chiasm.errors import DataError, SettingsError, suggest
 from chiasm.metrics.classification import accuracy
 from chiasm.models.network import Network
 from chiasm.nn.packing import owners_of, starts_of, to_device
 from chiasm.objectives import OBJECTIVES
 from chiasm.objectives.base import Objective, prepare_lesson
 from chiasm.objectives.masked_words import MaskedWords, hide_words, maskable, word_logits
-from chiasm.objectives.match import Match
+from chiasm.objectives.match import Match, TwoCaptionMatch
 from chiasm.tasks.base import Assessment, Exhibit, Task, some_of_each
 from chiasm.tasks.retrieval import Retrieval, require_variety
 
@@ -48,8 +49,12 @@ class Pretraining(Task):
     validation_passes = 3
 
     @classmethod
-    def check_rows(cls, rows: Sequence[Row]) -> None:
+    def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
         require_variety(rows)
+        if TwoCaptionMatch.name in (settings.objectives or ()):
+            captions = {(*row.example.fingerprints, row.example.text) for row in rows}
+            if len(captions) < 1.5 * len({caption[:-1] for caption in captions}):
+                raise DataError(f"{TwoCaptionMatch.name} needs several captions for each photo. Use match.")
 
     def objectives(self) -> list[Objective]:
         return [OBJECTIVES[name](self.settings, self.labels) for name in self.settings.objectives or ()]

@@ -68,7 +68,7 @@ class Retrieval(Task):
     validation_passes = _POOL
 
     @classmethod
-    def check_rows(cls, rows: Sequence[Row]) -> None:
+    def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
         require_variety(rows)
 
     def objectives(self) -> list[Objective]:

@@ -8,11 +8,12 @@ from functools import cached_property
 
 from chiasm.config import Settings
 from chiasm.console import log
+from chiasm.data.columns import describe_sources
 from chiasm.data.rows import Row, distinct_pictures, leave_out_bad, read_rows, refuse_if_too_bad
 from chiasm.data.splits import OVERLAP, assign_splits
 from chiasm.data.tables import Data
 from chiasm.encoders.cache import RegionStore
-from chiasm.errors import DataError
+from chiasm.errors import DataError, listing
 from chiasm.tasks.base import Task
 
 
@@ -33,7 +34,9 @@ class TrainingData:
     @property
     def left_out(self) -> list[str]:
         bad = [row.complaint for row in self.rows if row.fault]
-        return bad + [f"{row.place}: its photo or group is also in val or test" for row in self.overlapping]
+        return bad + [
+            row.failing("its photo or group is also in val or test").complaint for row in self.overlapping
+        ]
 
     @property
     def always_filled(self) -> list[str]:
@@ -73,6 +76,9 @@ class TrainingData:
 
 def read_training_data(datasets: Sequence[Data], task: type[Task], settings: Settings) -> TrainingData:
     tables = [read_rows(data, task.needs, settings, group_by=settings.group_by) for data in datasets]
+    for table in tables:
+        unread = f" Not read: {listing(table.unread_columns)} (see --column)." if table.unread_columns else ""
+        log.info(f"Reading {describe_sources(table.sources)} from {table.name}.{unread}")
     rows = [row for table in tables for row in table.all]
     refuse_if_too_bad([row for row in rows if row.split != "test"], settings.max_bad_fraction)
     return split_training_data(rows, tables[0].sources, task, settings)
@@ -89,7 +95,7 @@ def split_training_data(
             f"test, first {overlapping[0].place}. --allow-overlap keeps them."
         )
     data = TrainingData(sources, [row for row in rows if row.split not in ("test", OVERLAP)], overlapping)
-    task.check_rows(data.train)
+    task.check_rows(data.train, settings)
     known = set(task.labels_in(data.train))
     if unlearnable := Counter(row.label for row in data.val if known and row.label not in known):
         log.warning(

@@ -39,7 +39,7 @@ _T = TypeVar("_T")
 class Start(ABC):
     model: str
     tokenizer: Tokenizer
-    trained_photos: set[str]
+    trained_inputs: set[str]
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -92,7 +92,7 @@ class FromScratch(Start):
     def __init__(self, settings: Settings, rows: Sequence[Row]) -> None:
         preset = PRESETS[settings.size or "small"]
         source = settings.text_encoder or preset.text_encoder
-        self.model, self.trained_photos, self.text = settings.model, set(), None
+        self.model, self.trained_inputs, self.text = settings.model, set(), None
         if source is None:
             self.tokenizer = Tokenizer.learn(text for row in rows for text in sentences_of(row.example))
         else:
@@ -165,7 +165,7 @@ class FromRun(Start):
                     f"{flag(name)} is fixed by the run {settings.model}, where it is {value}."
                 )
         self.settings = settings.with_defaults(**inherited, dropout=config.architecture.dropout)
-        self.model, self.trained_photos = config.model, self.parent.read_trained_photos()
+        self.model, self.trained_inputs = config.model, self.parent.read_trained_inputs()
         self.weights = self.parent.read_weights()
         self.tokenizer = Tokenizer.load(self.parent.tokenizer)
         _refuse_foreign_text(self.tokenizer, rows, settings.model)
@@ -198,6 +198,11 @@ class FromRun(Start):
 
 def start_kind(settings: Settings) -> type[FromScratch] | type[FromRun]:
     if settings.model in MODELS:
+        if "model" in settings.model_fields_set and RunFolder(Path(settings.model)).is_run():
+            raise SettingsError(
+                f"--model {settings.model} is both a model's name and a run here. "
+                f"Write ./{settings.model} for the run, or rename it."
+            )
         return FromScratch
     if not Path(settings.model).expanduser().is_dir():
         hint = suggest(settings.model, MODELS)

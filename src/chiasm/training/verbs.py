@@ -8,7 +8,7 @@ from typing import Any
 
 from chiasm.config import HardwareSettings, PathLike, Settings, flag, read_settings
 from chiasm.console import log
-from chiasm.data.rows import distinct_pictures
+from chiasm.data.rows import count_seen
 from chiasm.data.tables import Data
 from chiasm.encoders.cache import RegionCache
 from chiasm.encoders.corpus import Corpus, report_text_losses
@@ -23,7 +23,7 @@ from chiasm.tasks.base import Task
 from chiasm.tasks.pretraining import Pretraining, check_objectives
 from chiasm.training.checkpoint import Progress, load_checkpoint, save_checkpoint
 from chiasm.training.data import read_training_data
-from chiasm.training.destination import check_destination, staging
+from chiasm.training.destination import check_destination, claim, staging
 from chiasm.training.loop import Loop
 from chiasm.training.schedule import plan
 from chiasm.training.start import start_kind
@@ -90,16 +90,14 @@ def _train(
         raise SettingsError("Chiasm trains in one process. Start it without torchrun or `accelerate launch`.")
     if resume and overwrite:
         raise SettingsError("Choose one of --resume and --overwrite.")
-    if resume and folder.is_run():
-        loop = _resume(datasets, folder, settings)
-    else:
-        check_destination(folder, overwrite, [*datasets, settings.model])
-        loop = _begin(datasets, folder, settings)
-    if loop:
-        try:
+    with claim(folder):
+        if resume and folder.is_run():
+            loop = _resume(datasets, folder, settings)
+        else:
+            check_destination(folder, overwrite, [*datasets, settings.model])
+            loop = _begin(datasets, folder, settings)
+        if loop:
             loop.run()
-        finally:
-            loop.stepper.accelerator.free_memory()
     return Run(folder.path, settings)
 
 
@@ -114,14 +112,12 @@ def _begin(datasets: Sequence[Data], folder: RunFolder, settings: Settings) -> L
         config, network, corpus, heads_are_trained = start.build(task, data, cache)
         log.info(f"Training {config.model} ({config.task}) on {hardware}: {data}.")
         report_text_losses(corpus, config.architecture.max_text_tokens)
-        if seen := sum(
-            any(p.digest in start.trained_photos for p in row.example.pictures) for row in data.val
-        ):
-            log.warning(
-                f"{settings.model} was trained on the photos of {seen:,} validation rows, which flatters it."
-            )
+        if seen := count_seen(data.val, start.trained_inputs):
+            log.warning(f"{settings.model} has seen {seen:,} of the validation rows or their photos.")
         start.tokenizer.save(staged.tokenizer)
-        staged.write_trained_photos(start.trained_photos | {p.digest for p in distinct_pictures(data.train)})
+        staged.write_trained_inputs(
+            start.trained_inputs | {each for row in data.train for each in row.example.fingerprints}
+        )
         staged.write_config(config)
         stepper = Stepper(network, config.new_task().objectives(), corpus, config.settings)
         began = time.perf_counter()
@@ -141,9 +137,6 @@ def _resume(datasets: Sequence[Data], folder: RunFolder, given: Settings) -> Loo
             raise SettingsError(
                 f"Cannot resume with {flag(name)} {value}: {folder.path} began with {stored}."
             )
-    if not folder.checkpoint.exists():
-        log.info(f"{folder.path} has finished training already.")
-        return None
     # The device may be another now; all else that is not given again stays as it was.
     settings = config.settings.model_copy(update={"device": given.device} | changes)
     hardware = choose_hardware(settings)
@@ -155,6 +148,9 @@ def _resume(datasets: Sequence[Data], folder: RunFolder, given: Settings) -> Loo
             f"Cannot resume {folder.path}: the data is not what it began with. "
             f"To go on with new data, start a new run with --model {folder.path}."
         )
+    if not folder.checkpoint.exists():
+        log.info(f"{folder.path} has finished training already.")
+        return None
     corpus = Corpus(data.train, Tokenizer.load(folder.tokenizer), cache)
     network = config.new_network(hardware).to(hardware.device)
     stepper = Stepper(network, config.new_task().objectives(), corpus, settings)
