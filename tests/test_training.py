@@ -178,11 +178,15 @@ def test_a_blind_model_has_no_image_gain(pretrained, scenes):
 def test_retrieval_scores_follow_from_its_predictions(pretrained, captions):
     rows = [row for row in captions if row["split"] == "test"]
     images = list(dict.fromkeys(row["image"] for row in rows))
-    grid = pretrained.predict([{"image": image, "text": row["text"]} for row in rows for image in images])
+    run = chiasm.load(pretrained.path, **EXACT)
+    torch.manual_seed(0)
+    for parameter in run.model.parameters():  # Barely trained, it scores all pairs alike but for rounding.
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    grid = run.predict([{"image": image, "text": row["text"]} for row in rows for image in images])
     scores = np.reshape([answer["score"] for answer in grid], (len(rows), len(images)))
     true_pairs = {(row["text"], row["image"]) for row in rows}
     right = np.array([[(row["text"], image) in true_pairs for image in images] for row in rows])
-    found = pretrained.evaluate(captions, task="retrieval")
+    found = run.evaluate(captions, task="retrieval")
     for k in (1, 5):
         for name, ranked, hits in ("t2i", scores, right), ("i2t", scores.T, right.T):
             expected = np.take_along_axis(hits, np.argsort(-ranked)[:, :k], 1).any(1).mean()

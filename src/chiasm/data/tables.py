@@ -216,8 +216,8 @@ def _spreadsheet_rows(path: Path) -> list[list[Any]]:
     except ImportError:
         raise DataError(f"Reading {path} needs the python-calamine package (Chiasm's `all` extra).") from None
     try:
-        book = CalamineWorkbook.from_path(path, load_merged_cells=False)
-        return book.get_sheet_by_index(0).to_python(skip_empty_area=False)
+        sheet = CalamineWorkbook.from_path(path).get_sheet_by_index(0, load_merged_cells=False)
+        return sheet.to_python(skip_empty_area=False)
     except CalamineError as error:
         raise DataError(f"Cannot read {path} as a spreadsheet: {first_line(error)}") from None
 

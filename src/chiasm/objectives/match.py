@@ -26,7 +26,7 @@ class Match(Objective):
         """Fit the head to the untrained summaries. A random one stays at chance beside masked words."""
         if self.settings.plain_start:
             return
-        rng = np.random.default_rng(self.settings.seed)
+        rng = np.random.default_rng(0)
         rows = rng.permutation(len(corpus))[:_PROBE_ROWS].tolist()
         pairs, truth = self.swap([Pair(row, row) for row in rows], corpus, [rng] * len(rows))
         summaries = network.read(lambda encoded: encoded.summary, corpus, pairs, len(pairs))

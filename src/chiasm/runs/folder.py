@@ -1,7 +1,7 @@
 """The files of a run, and `config.json`, which describes the rest."""
 
 import json
-from dataclasses import dataclass
+import shutil
 from pathlib import Path
 
 import torch
@@ -53,46 +53,22 @@ class RunConfig(BaseModel, frozen=True, extra="forbid"):
         return network.to(hardware.device)
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.json"
-
-    @property
-    def weights(self) -> Path:
-        return self.path / "model.safetensors"
-
-    @property
-    def tokenizer(self) -> Path:
-        return self.path / "tokenizer"
-
-    @property
-    def extractor(self) -> Path:
-        return self.path / "extractor"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.path / "checkpoint.safetensors"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.json"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def trained_inputs(self) -> Path:
-        return self.path / "trained_inputs.txt"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.json"
+        self.trained_inputs = path / "trained_inputs.txt"
+        self.tokenizer = path / "tokenizer"
+        self.extractor = path / "extractor"
+        self.weights = path / "model.safetensors"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.metrics = path / "metrics.json"
+        self.report = path / "report.html"
 
     @property
     def own_files(self) -> list[Path]:
-        outputs = [self.weights, self.checkpoint, self.metrics, self.report]
-        return [self.config, self.trained_inputs, self.tokenizer, self.extractor, *outputs]
+        """All of the above, `config.json` first."""
+        return [each for each in vars(self).values() if each != self.path]
 
     def is_run(self) -> bool:
         return self.config.is_file() and self.trained_inputs.is_file()
@@ -141,5 +117,6 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     with replacing(path) as partial:
         try:
             save_file(tensors, partial, metadata)
+            shutil.copymode(path.with_name("config.json"), partial)  # It makes files that only we can read.
         except SafetensorError as error:  # How it reports a full disk.
             raise RunError(f"Cannot write {path}: {first_line(error)}") from None

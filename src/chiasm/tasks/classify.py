@@ -1,5 +1,6 @@
 """One label for each row, from any of its photos, text and table fields."""
 
+import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from chiasm.config import TrainingSettings
+from chiasm.console import log
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus, Pair, sentences_of
@@ -57,6 +59,12 @@ class Classify(Task):
             raise DataError(
                 f"Every training row has the label {labels[0]!r}. A classifier needs two or more."
             )
+        spellings: dict[str, str] = {}
+        for label in labels:
+            if (
+                other := spellings.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)
+            ) != label:
+                log.warning(f"The labels {other!r} and {label!r} look alike, but count as two classes.")
 
     def objectives(self) -> list[Objective]:
         return [Labels(self.settings, self.labels)]
