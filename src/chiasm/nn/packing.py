@@ -25,13 +25,13 @@ def positions_of(lengths: np.ndarray) -> np.ndarray:
 
 
 def round_rows(values: Tensor) -> Tensor:
-    """Add a few rows of zeros, for the caller to cut off again, so that row counts recur.
+    """Add a few rows of zeros, for the caller to cut off again, so that row counts are round.
 
-    On a CPU each new shape of a bf16 product compiles a kernel, and each new size fragments the heap.
+    On a CPU each new shape of a bf16 product compiles kernels, and a ragged one compiles more of them.
     """
     if values.device.type != "cpu":
         return values
-    step = min(max(1 << (len(values) // 8).bit_length() >> 1, 8), 64)
+    step = 32 if len(values) > 256 else 8
     return F.pad(values, (0, 0, 0, -len(values) % step))
 
 
