@@ -1,6 +1,5 @@
 """The linear layer. In bf16 on a CPU it is faster than torch's, and keeps less for the backward pass."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -48,12 +47,13 @@ class _Bf16Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
         rows, weight = ctx.saved_tensors
-        fold = math.gcd(len(gradient), 8)  # Fewer, longer rows are summed twice as fast.
-        of_bias = gradient.reshape(-1, fold * len(weight)).sum(0).view(fold, -1).sum(0, dtype=weight.dtype)
+        of_bias = gradient.sum(0)
         with torch.enable_grad():
             rows = rows.detach().requires_grad_()
             activated = ctx.activation(rows) if ctx.activation else rows
-        of_weight = (gradient.T @ activated).to(weight.dtype)
+        # Transposing first pays only while that side is the narrow one.
+        narrow = 2 * gradient.shape[1] < activated.shape[1] and len(rows) >= _LEAST_ROWS_TO_CONVOLVE
+        of_weight = (_product if narrow else torch.mm)(gradient.T, activated).to(weight.dtype)
         of_rows = _product(gradient, weight.bfloat16()) if ctx.needs_input_grad[0] else None
         if ctx.activation and of_rows is not None:
             (of_rows,) = torch.autograd.grad(activated, rows, of_rows)
