@@ -24,7 +24,7 @@ class _ConsoleHandler(logging.Handler):
 
 log = logging.getLogger("chiasm")
 log.addHandler(_ConsoleHandler())
-log.setLevel(logging.INFO)
+log.setLevel(log.level or logging.INFO)  # This module loads late, perhaps after the user has set one.
 log.propagate = False
 
 

@@ -15,7 +15,7 @@ from chiasm.errors import RunError
 from chiasm.training.verbs import finetune, pretrain
 
 _SCENES = 2000
-_PRETRAINING_STEPS, _FINETUNING_STEPS = 1200, 1200
+_PRETRAINING_STEPS, _FINETUNING_STEPS = 1200, 1800
 
 
 @dataclass(frozen=True)

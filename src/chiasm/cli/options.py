@@ -39,7 +39,7 @@ def _parameter(name: str, field: FieldInfo, panel: str | None) -> inspect.Parame
         flag(name),
         help=field.description,
         rich_help_panel=panel,
-        metavar="N" if kinds & {int, float} else None,
+        metavar="N" if kinds & {int, float} else None if kind is bool else "TEXT",
         show_default=str(field.default) if field.default not in (None, False, {}) else False,
     )
     return inspect.Parameter(

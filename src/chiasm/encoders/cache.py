@@ -48,7 +48,7 @@ class RegionStore(ABC):
         """Extract what is absent. Returns the rows, with a fault on those that would not decode."""
         absent, faults = self.absent(rows), {}
         if len(absent) >= _WORTH_A_MESSAGE:
-            log.info(f"Extracting regions from {len(absent):,} new photos. Later runs will reuse them.")
+            log.info(f"Extracting regions from {len(absent):,} new photos.")
         with progress("Extracting", len(absent)) as bar:
             for picture, result in _extract_all(self.extractor, absent):
                 if isinstance(result, DataError):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from chiasm.console import log
 from chiasm.errors import ChiasmError, RunError, first_line
 
 _SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
@@ -16,14 +17,26 @@ def fetch(source: str, role: str) -> list[Path]:
     for weights in _WEIGHT_FILES:
         folder = Path(source).expanduser()
         if not folder.is_dir():
-            from huggingface_hub import snapshot_download
-
             with loading(source, role, "It must be a folder, or a hub id within reach."):
-                patterns = [*_SMALL_FILES, weights]
-                folder = Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns="*/*"))
+                folder = _download(source, [*_SMALL_FILES, weights])
         if any(folder.glob(weights)):
             return sorted({path for pattern in (*_SMALL_FILES, weights) for path in folder.glob(pattern)})
     raise RunError(f"The {role} {source} has no weights: no model.safetensors and no pytorch_model.bin.")
+
+
+def _download(source: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache, utils
+
+    if not try_to_load_from_cache(source, "config.json"):
+        log.info(f"Downloading {source} from the Hugging Face hub, once.")
+    had_bars = not utils.are_progress_bars_disabled()
+    if had_bars:  # They show even when all is cached, and stay open over our own.
+        utils.disable_progress_bars()
+    try:
+        return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns="*/*"))
+    finally:
+        if had_bars:
+            utils.enable_progress_bars()
 
 
 @contextmanager
