@@ -33,8 +33,8 @@ class AttentionPlan:
         if key_lengths.min() < 1:
             raise ValueError("Every sequence needs a key to attend to.")
         step = _CPU_LENGTH_STEP if device.type == "cpu" else _GPU_LENGTH_STEP
-        step = np.where(key_lengths > 4 * step, 2 * step, step)  # Long ones are few; each group has a price.
-        rounded = -(-key_lengths // step) * step
+        steps = np.where(key_lengths > 4 * step, 2 * step, step)  # Long ones are few; each group has a price.
+        rounded = -(-key_lengths // steps) * steps
         sizes = np.unique(rounded).tolist()
         groups = [np.flatnonzero(rounded == size) for size in sizes]
         self.keys = self.queries = Layout(key_lengths, groups, sizes, device)
