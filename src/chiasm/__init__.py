@@ -9,7 +9,8 @@ from chiasm.errors import ChiasmError, DataError, RunError, SettingsError
 if TYPE_CHECKING:
     from chiasm.checking import check
     from chiasm.data.formats import import_dataset
-    from chiasm.runs.run import Run, evaluate, load, predict
+    from chiasm.runs.run import Run
+    from chiasm.runs.verbs import embed, evaluate, load, predict
     from chiasm.tour import demo
     from chiasm.training.verbs import finetune, pretrain
 
@@ -22,6 +23,7 @@ __all__ = [
     "SettingsError",
     "check",
     "demo",
+    "embed",
     "evaluate",
     "finetune",
     "import_dataset",
@@ -37,11 +39,12 @@ _HOMES = {
     "Run": "runs.run",
     "check": "checking",
     "demo": "tour",
-    "evaluate": "runs.run",
+    "embed": "runs.verbs",
+    "evaluate": "runs.verbs",
     "finetune": "training.verbs",
     "import_dataset": "data.formats",
-    "load": "runs.run",
-    "predict": "runs.run",
+    "load": "runs.verbs",
+    "predict": "runs.verbs",
     "pretrain": "training.verbs",
 }
 

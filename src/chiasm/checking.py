@@ -4,21 +4,21 @@ import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from chiasm.config import PathLike, Settings, read_settings
 from chiasm.console import progress
 from chiasm.data import photos
 from chiasm.data.columns import INPUT_ROLES, Needs
-from chiasm.data.rows import Picture, Row, distinct_pictures, read_rows, refuse_if_too_bad, with_photo_faults
+from chiasm.data.rows import Picture, distinct_pictures, read_rows, refuse_if_too_bad, with_photo_faults
 from chiasm.data.splits import assign_splits
 from chiasm.data.tables import Data
-from chiasm.encoders.cache import RegionCache, RegionMemory
-from chiasm.encoders.corpus import Corpus, cut_rows
+from chiasm.encoders.corpus import Corpus, spread
+from chiasm.encoders.store import Store
 from chiasm.errors import DataError, RunError
 from chiasm.nn.hardware import choose_hardware
 from chiasm.tasks.base import Task
@@ -28,7 +28,9 @@ from chiasm.training.start import start_kind
 from chiasm.training.step import Stepper
 from chiasm.training.verbs import task_for
 
-_PHOTOS_TO_TIME = 24
+_ROWS_TO_TIME = 48
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,10 @@ class Estimate:
     """From timing the real extractor and the real training step on a few rows."""
 
     hardware: str
-    text_encoder: str | None
+    starts_from: str | None
     cut_rows: int
     photos_to_extract: int
+    texts_to_extract: int
     extraction_seconds: float
     cache_bytes: int
     run_bytes: int  # at its largest, with a checkpoint
@@ -81,7 +84,7 @@ def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, 
         rows=len(rows),
         photos=len(distinct_pictures(good)),
         splits={},
-        labels=dict(Counter(row.label for row in good if row.label).most_common()),
+        labels=dict(Counter(label for row in good for label in row.labels).most_common()),
         bad_rows=[row.complaint for row in rows if row.fault],
     )
     if not chosen.task:
@@ -128,29 +131,30 @@ def _undecodable(pictures: Sequence[Picture]) -> dict[str, str]:
 def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estimate:
     hardware = choose_hardware(settings)
     start = start_kind(settings)(settings, data.train)
-    count = max(settings.batch_size, _PHOTOS_TO_TIME)
-    few = data.train[:: max(len(data.train) // count, 1)][:count]
+    few = list(spread(data.train, _ROWS_TO_TIME))
     with tempfile.TemporaryDirectory() as scratch:
-        memory = RegionMemory(start.extractor(Path(scratch, "extractor"), hardware))
-        seconds_per_photo = _time_extraction(memory, few)
+        memory = Store(start.extractor(Path(scratch, "extractor"), hardware), shared=False)
+        cache, everything = Store(memory.extractor), Corpus(data.train + data.val, start.tokenizer, memory)
         extractor_bytes = sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file())
-    regions = [memory[picture.digest] for picture in distinct_pictures(few)]
-    photo_bytes = sum(array.nbytes for each in regions for array in vars(each).values()) / max(
-        len(regions), 1
-    )
-    absent = len(RegionCache(memory.extractor).absent(data.rows))
-    config, network, corpus, _ = start.build(task, replace(data, rows=few), memory)
-    pace = seconds_per_step(Stepper(network, config.new_task().objectives(), corpus, config.settings), 1.0)
+        photos_absent = len(cache.absent(data.rows))
+        texts_absent = len(cache.absent_texts(everything.texts_to_extract()))
+        photo_seconds, photo_bytes = _cost(memory.fill, few, memory.photos)
+        texts = Corpus(few, start.tokenizer, memory).texts_to_extract()
+        text_seconds, text_bytes = _cost(memory.fill_texts, texts, memory.texts)
+        config, network, corpus = start.build(task, replace(data, rows=few), memory)
+        stepper = Stepper(network, config.new_task().objectives(), corpus, config.settings)
+        batch_size = min(config.settings.batch_size or 1, len(data.train))
+        pace = seconds_per_step(stepper, 1.0) * batch_size / stepper.batch_size
     fitting = int(60 * settings.max_minutes / pace) if settings.max_minutes else None
-    steps = planned_steps(settings, len(data.train), fitting)
-    whole = Corpus(data.train, start.tokenizer, memory)
+    steps = planned_steps(config.settings, len(data.train), fitting)
     return Estimate(
         hardware=str(hardware),
-        text_encoder=config.settings.text_encoder,
-        cut_rows=len(cut_rows(whole, config.architecture.max_text_tokens)),
-        photos_to_extract=absent,
-        extraction_seconds=absent * seconds_per_photo,
-        cache_bytes=round(absent * photo_bytes),
+        starts_from=config.settings.towers or config.settings.text_encoder,
+        cut_rows=len(network.body.cut_rows(Corpus(data.train, start.tokenizer, memory))),
+        photos_to_extract=photos_absent,
+        texts_to_extract=texts_absent,
+        extraction_seconds=photos_absent * photo_seconds + texts_absent * text_seconds,
+        cache_bytes=round(photos_absent * photo_bytes + texts_absent * text_bytes),
         # The best weights, and a checkpoint of the latest with Adam's two moments.
         run_bytes=extractor_bytes + 4 * sum(parameter.nbytes for parameter in network.parameters()),
         steps=steps,
@@ -158,8 +162,12 @@ def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estim
     )
 
 
-def _time_extraction(memory: RegionMemory, rows: Sequence[Row]) -> float:
-    memory.fill(rows[:4])  # Loads the networks and builds their kernels.
-    count, began = len(memory.absent(rows)), time.perf_counter()
-    memory.fill(rows)
-    return (time.perf_counter() - began) / max(count, 1)
+def _cost(fill: Callable[[Sequence[_T]], object], inputs: Sequence[_T], shelf: Any) -> tuple[float, float]:
+    """The seconds and the bytes that extracting one takes. `shelf` is the memory that `fill` fills."""
+    fill(inputs[:4])  # Loads the networks and builds their kernels.
+    before, began = len(shelf), time.perf_counter()
+    fill(inputs)
+    seconds = (time.perf_counter() - began) / max(len(shelf) - before, 1)
+    return seconds, sum(array.nbytes for arrays in shelf.values() for array in arrays.values()) / max(
+        len(shelf), 1
+    )

@@ -13,12 +13,14 @@ from chiasm.errors import SettingsError, suggest
 PathLike = str | os.PathLike[str]
 Size = Literal["tiny", "small", "base", "large"]
 
+DEFAULT_CANDIDATES = 16
+
 
 def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _as_names(value: Any) -> Any:
+def as_names(value: Any) -> Any:
     """Accept "a,b" and ["a", "b"] alike."""
     parts = [value] if isinstance(value, str) else value
     if not isinstance(parts, list | tuple):
@@ -37,7 +39,7 @@ def _as_mapping(value: Any) -> Any:
 
 
 Source = Annotated[str, BeforeValidator(_path_as_text)]
-Names = Annotated[list[str], BeforeValidator(_as_names)]
+Names = Annotated[list[str], BeforeValidator(as_names)]
 Columns = Annotated[dict[str, str], BeforeValidator(_as_mapping)]
 
 
@@ -56,6 +58,9 @@ class TableSettings(_Group):
         {}, description="Where a role comes from: text=title, 'image=images/{id}.jpg', table=brand,colour."
     )
     encoding: str | None = Field(None, description="A text table's encoding. Detected when not given.")
+    separator: str | None = Field(
+        None, min_length=1, description="Splits a label or image cell into several, as | does for red|blue."
+    )
 
 
 class SplitSettings(_Group):
@@ -80,8 +85,13 @@ class HardwareSettings(_Group):
 class ModelSettings(_Group):
     """Model"""
 
-    model: Source = Field("visualbert", description="A model's name, or a run folder to go on from.")
+    model: Source = Field("chiasm", description="chiasm, siglip, visualbert, or a run folder to go on from.")
     size: Size | None = Field(None, description="tiny (no download), small (the default), base or large.")
+    towers: Source | None = Field(
+        None,
+        description="A SigLIP or CLIP hub id or folder for chiasm and siglip to start from, or 'random'.",
+    )
+    unfreeze: int | None = Field(None, ge=0, description="Top layers of each pretrained tower to train (0).")
     text_encoder: Source | None = Field(None, description="A BERT-family hub id or folder to start from.")
     detector: Source | None = Field(None, description="An object detector's hub id or folder, or 'grid'.")
     backbone: Source | None = Field(None, description="A timm CNN's hub id or folder, or 'pixels'.")
@@ -100,12 +110,20 @@ class TrainingSettings(_Group):
     objectives: Names | None = Field(None, description="What to pre-train on. The default is the model's.")
     mask_rate: float = Field(0.15, gt=0, lt=1, description="Share of word pieces that pre-training hides.")
     negatives: int = Field(2, ge=1, description="Wrong pairs set against each true pair in retrieval.")
+    contrast_loss: Literal["sigmoid", "infonce"] | None = Field(
+        None, description="The towers' loss: infonce, or for siglip that of its weights."
+    )
+    candidates: int = Field(
+        DEFAULT_CANDIDATES, ge=1, description="Best matches by vector that the fusion layers rank again."
+    )
     plain_start: bool = Field(False, description="Start new layers at random, as published, not fitted.")
     epochs: float | None = Field(None, gt=0, description="Passes over the data (5; more for small tables).")
     steps: int | None = Field(None, ge=1, description="Optimiser steps.")
     max_minutes: float | None = Field(None, gt=0, description="Train for this long, extraction aside.")
-    batch_size: int = Field(32, ge=1, description="Rows in one optimiser step.")
-    accumulate: int = Field(1, ge=1, description="Split each batch into this many passes, to save memory.")
+    batch_size: int | None = Field(None, ge=1, description="Rows in one step (128; 32 for visualbert).")
+    accumulate: int | None = Field(
+        None, ge=1, description="Split a batch into this many passes, to save memory."
+    )
     learning_rate: float | None = Field(None, gt=0, description="The peak rate. The default fits the size.")
     warmup: float = Field(0.1, ge=0, le=1, description="Share of the steps over which the rate rises.")
     weight_decay: float = Field(0.01, ge=0, description="AdamW's decay; none on biases and norms.")

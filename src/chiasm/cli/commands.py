@@ -1,5 +1,7 @@
 """The commands. Each touches `chiasm.<verb>`, and with it torch, only when it runs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,7 +24,19 @@ app = typer.Typer(
 
 _DATA = "A CSV, TSV, JSON Lines, Parquet or Excel table, or a folder of photos."
 Data = Annotated[Path, Argument(help=_DATA)]
-RunPath = Annotated[Path, Argument(help="A run folder.")]
+RunPath = Annotated[
+    str, Argument(help="A run folder, or the hub id of a SigLIP or CLIP model to use zero-shot.")
+]
+Labels = Annotated[
+    list[str] | None, Option(help="Zero-shot classes, as cat,dog. Default: the label column's.")
+]
+OneImage = Annotated[list[str] | None, Option(help="One input's photo, in place of DATA. May repeat.")]
+OneText = Annotated[str | None, Option(help="One input's text, in place of DATA.")]
+OneTable = Annotated[list[str] | None, Option(help="One input's field, as brand=Acme. May repeat.")]
+AnySplit = Annotated[str | None, Option(help="train, val or test. The default is all rows.")]
+Output = Annotated[
+    Path | None, Option("--output", "-o", help="Write a .parquet, .jsonl, .json, .csv or .tsv file.")
+]
 Out = Annotated[Path, Option("--out", help="The run folder to make.")]
 Recipe = Annotated[Path | None, Option("--config", help="A TOML file of settings. Flags win over it.")]
 Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out, if there is one.")]
@@ -94,7 +108,7 @@ def pretrain(
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Pre-train on photos with text, from a text encoder or from an earlier run."""
+    """Pre-train on photos with text, from pretrained parts or from an earlier run."""
     run = chiasm.pretrain(*data, out=out, config=config, resume=resume, overwrite=overwrite, **settings)
     printing.trained(run, json)
 
@@ -110,7 +124,7 @@ def finetune(
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Train for a task, from a text encoder or from an earlier run."""
+    """Train for a task, from pretrained parts or from an earlier run."""
     run = chiasm.finetune(data, out=out, config=config, resume=resume, overwrite=overwrite, **settings)
     printing.trained(run, json)
 
@@ -125,6 +139,11 @@ def evaluate(
         str | None, Option(help="train, val, test or all. Default: test, else val, else all.")
     ] = None,
     max_photos: Annotated[int | None, Option(help="Use only the rows of the first N photos.")] = None,
+    candidates: Annotated[
+        int | None,
+        Option(help="Best matches by vector that the fusion layers rank again. Default: the run's."),
+    ] = None,
+    labels: Labels = None,
     score_unknown_labels: Annotated[
         bool, Option("--score-unknown-labels", help="Count a label that the run lacks as wrong, and go on.")
     ] = False,
@@ -138,6 +157,8 @@ def evaluate(
         task=task,
         split=split,
         max_photos=max_photos,
+        candidates=candidates,
+        labels=labels,
         score_unknown_labels=score_unknown_labels,
         **settings,
     )
@@ -149,34 +170,70 @@ def evaluate(
 def predict(
     run: RunPath,
     data: Annotated[Path | None, Argument(help=_DATA)] = None,
-    image: Annotated[
-        list[str] | None, Option(help="One input's photo, in place of DATA. May repeat.")
-    ] = None,
-    text: Annotated[str | None, Option(help="One input's text, in place of DATA.")] = None,
-    table: Annotated[list[str] | None, Option(help="One input's field, as brand=Acme. May repeat.")] = None,
+    image: OneImage = None,
+    text: OneText = None,
+    table: OneTable = None,
     task: TaskName = None,
-    split: Annotated[str | None, Option(help="train, val or test. The default is all rows.")] = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="Write a .jsonl, .json, .csv, .tsv or .parquet file.")
-    ] = None,
+    labels: Labels = None,
+    split: AnySplit = None,
+    output: Output = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
     """Answer for one input, or for every row of DATA."""
-    from chiasm.data.output import check_output, write_rows
-
-    if output:
-        check_output(output, data)
-    fields = {name: value for name, _, value in (field.partition("=") for field in table or ())}
-    answer = chiasm.predict(
-        run, data, image=image or None, text=text, table=fields or None, task=task, split=split, **settings
-    )
-    rows = answer if data else [answer]
-    if output:
-        write_rows(output, rows)
+    one = _one_input(image, text, table)
+    with _writing(output, data) as rows:
+        answer = chiasm.predict(run, data, **one, task=task, labels=labels, split=split, **settings)
+        rows += answer if data else [answer]
     if json:
         printing.as_json({"predictions": rows} if data else answer)
     elif output:
         print(f"Wrote {len(rows):,} predictions to {output}")
     else:
         printing.predictions(rows)
+
+
+@app.command()
+@with_settings(TableSettings, HardwareSettings)
+def embed(
+    run: RunPath,
+    data: Annotated[Path | None, Argument(help=_DATA)] = None,
+    image: OneImage = None,
+    text: OneText = None,
+    table: OneTable = None,
+    of: Annotated[str, Option(help="image, text, or joint: whichever of the two a row has.")] = "joint",
+    split: AnySplit = None,
+    output: Output = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Make a unit vector for one input, or for every row of DATA."""
+    if data and not (output or json):
+        raise chiasm.SettingsError("Name a file for the vectors, as in -o vectors.parquet.")
+    with _writing(output, data) as rows:
+        answer = chiasm.embed(run, data, **_one_input(image, text, table), of=of, split=split, **settings)
+        rows += answer if data else [{"id": "1", "vector": answer}]
+    if output and not json:
+        print(f"Wrote {len(rows):,} vectors to {output}")
+    elif output:
+        printing.as_json({"output": output, "rows": len(rows)})
+    else:
+        printing.as_json({"vectors": rows} if data else {"vector": answer})
+
+
+def _one_input(image: list[str] | None, text: str | None, table: list[str] | None) -> dict[str, Any]:
+    fields = {name: value for name, _, value in (field.partition("=") for field in table or ())}
+    return {"image": image or None, "text": text, "table": fields or None}
+
+
+@contextmanager
+def _writing(output: Path | None, data: Path | None) -> Iterator[list[dict[str, Any]]]:
+    """Yield a list to fill with rows. A bad `output` is refused before the work."""
+    from chiasm.data.output import check_output, write_rows
+
+    if output:
+        check_output(output, data)
+    rows: list[dict[str, Any]] = []
+    yield rows
+    if output:
+        write_rows(output, rows)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def as_json(value: Mapping[str, Any]) -> None:
-    print(json.dumps(value, default=str))
+    print(json.dumps(value, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)))
 
 
 def scores(values: Mapping[str, float]) -> None:
@@ -25,17 +25,31 @@ def scores(values: Mapping[str, float]) -> None:
 
 
 def trained(run: "Run", in_json: bool) -> None:
+    from chiasm.runs.comparison import comparison, leak_note
+
     validation = run.metrics["validation"]
     if in_json:
         as_json(validation | {"run": run.path, "report": run.folder.report})
     else:
-        scores(validation)
+        columns = comparison(run.metrics)
+        cells = {
+            name: [f"{each[name]:.2f}" if name in each else "" for each in columns.values()]
+            for name in validation
+        }
+        _table(
+            {
+                name: "".join(f"{cell:>14}" for cell in row)
+                for name, row in ({"": list(columns)} | cells).items()
+            }
+        )
+        if note := leak_note(run.metrics):
+            print(note)
         print(f"These are validation scores. The report is {run.folder.report}")
 
 
 def predictions(rows: Sequence[Mapping[str, Any]]) -> None:
     for row in rows:
-        shown = {name: value for name, value in row.items() if not isinstance(value, list)}
+        shown = {name: value for name, value in row.items() if name != "top"}
         print("  ".join(f"{k}: {v:.3f}" if isinstance(v, float) else f"{k}: {v}" for k, v in shown.items()))
 
 
@@ -57,10 +71,11 @@ def findings(found: "Findings") -> None:
         "No estimate": found.no_estimate,
     }
     if cost := found.estimate:
+        texts = f" and {cost.texts_to_extract:,} texts" if cost.texts_to_extract else ""
         lines |= {
-            "Text encoder": cost.text_encoder,
+            "Starts from": cost.starts_from,
             "Long texts": f"{cost.cut_rows:,} training rows will be cut",
-            "Extraction": f"{cost.photos_to_extract:,} new photos, about {clock(cost.extraction_seconds)}",
+            "Extraction": f"{cost.photos_to_extract:,} new photos{texts}, about {clock(cost.extraction_seconds)}",
             "Training": f"{cost.steps:,} steps, about {clock(cost.training_seconds)} on {cost.hardware}",
             "Disk": f"{decimal(cost.cache_bytes)} for the cache, {decimal(cost.run_bytes)} for the run",
         }

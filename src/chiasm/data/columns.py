@@ -1,10 +1,15 @@
 """Which of a table's columns fills each role: by its name, or as `--column` says."""
 
+import ast
+import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from chiasm.data.tables import Table, column_key
 from chiasm.errors import DataError, SettingsError, listing, suggest
@@ -13,7 +18,11 @@ ROLES = ("id", "image", "text", "table", "label", "split")
 INPUT_ROLES = ("image", "text", "table")
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
-_TAKES_SEVERAL = ("image", "table")
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+# How pandas and spreadsheets' exporters write a list into one cell. NumPy leaves out the commas.
+_WRITTEN_LIST = re.compile(rf"\[\s*(?:{_QUOTED}(?:\s*,)?\s*)*\]")
+_WRITTEN_INTEGERS = re.compile(r"\[\s*\d+(?:\s*,\s*\d+)*\s*\]")
+_TAKES_SEVERAL = ("image", "table", "label")
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,27 @@ def as_text(cell: Any) -> str:
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
     return str(cell).strip()
+
+
+def as_list(cell: Any, separator: str | None) -> list[Any] | None:
+    """The items of a cell that holds a list, in any of the ways that tables do; else None."""
+    if isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1):
+        return [item for each in cell for item in _items_or_itself(each, separator)]
+    if not isinstance(cell, str):
+        return None
+    if _WRITTEN_INTEGERS.fullmatch(text := cell.strip()):
+        return re.findall(r"\d+", text)
+    if _WRITTEN_LIST.fullmatch(text):
+        with suppress(ValueError):
+            return json.loads(text)
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
+    return text.split(separator) if separator and text else None
+
+
+def _items_or_itself(cell: Any, separator: str | None) -> list[Any]:
+    items = as_list(cell, separator) if isinstance(cell, str) else None
+    return [cell] if items is None else items
 
 
 def expected_keys(*mappings: Mapping[str, str]) -> set[str]:

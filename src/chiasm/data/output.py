@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from chiasm.errors import DataError
 from chiasm.files import replacing
 
@@ -33,10 +35,10 @@ def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
             table = pyarrow.table({name: [row.get(name) for row in rows] for name in names})
             pyarrow.parquet.write_table(table, partial)
         elif suffix == ".json":
-            partial.write_text(json.dumps(rows, ensure_ascii=False), encoding="utf-8")
+            partial.write_text(_json(rows), encoding="utf-8")
         elif suffix == ".jsonl":
             with partial.open("w", encoding="utf-8") as file:
-                file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+                file.writelines(_json(row) + "\n" for row in rows)
         else:
             # Excel reads Chinese correctly only after a byte-order mark.
             with partial.open("w", encoding="utf-8-sig", newline="") as file:
@@ -45,9 +47,13 @@ def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
                 writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
 
 
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=np.ndarray.tolist)
+
+
 def _cell(value: Any) -> Any:
-    if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict | list | np.ndarray):
+        return _json(value)
     if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
         return "'" + value  # A spreadsheet would run it.
     return value

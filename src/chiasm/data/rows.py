@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from PIL import Image
 from chiasm.config import TableSettings
 from chiasm.console import log, progress
 from chiasm.data import columns, photos
-from chiasm.data.columns import Needs, Source, as_text
+from chiasm.data.columns import Needs, Source, as_list, as_text
 from chiasm.data.photos import Photo
 from chiasm.data.tables import SPLIT_NAMES, Data, Record, Table, column_key, read_table
 from chiasm.errors import DataError
@@ -56,7 +57,7 @@ class Row:
     id: str  # its rank in the table, from 1, when it has no `id`
     place: str  # the file and line, for messages
     example: Example = Example()
-    label: str = ""
+    labels: tuple[str, ...] = ()
     split: str = ""  # train, val, test, or "" when the table does not say
     group: str = ""  # the `--group-by` value
     fault: str = ""  # why the row cannot be used
@@ -91,7 +92,7 @@ def read_rows(
     if group_by and column_key(group_by) not in table.columns:
         raise columns.missing_column(table, group_by, "--group-by")
     rows = [
-        _to_row(number, record, table, sources, needs, group_by)
+        _to_row(number, record, table, sources, needs, group_by, settings.separator)
         for number, record in enumerate(table.records, 1)
     ]
     read = {key for source in sources.values() for key in source.keys} | {column_key(group_by or "")}
@@ -99,6 +100,23 @@ def read_rows(
     return Rows(
         table.name, {role: source.written for role, source in sources.items()}, unread, _with_digests(rows)
     )
+
+
+def read_labels(data: Data, settings: TableSettings) -> list[tuple[str, ...]]:
+    """Of every row that has any, without reading a photo. Empty if there is no such column."""
+    table = read_table(data, columns.expected_keys(settings.column), settings.encoding)
+    sources = columns.find_sources(
+        table, Needs(optional=(*columns.INPUT_ROLES, "label")), settings.column, {}
+    )
+    found = []
+    for record in table.records if "label" in sources else ():
+        with suppress(DataError):  # `read_rows` names it.
+            if (
+                not record.fault
+                and (labels := _labels(sources["label"].read(record.cells), settings.separator)) is not None
+            ):
+                found.append(labels)
+    return found
 
 
 def writable(text: str) -> str:
@@ -154,6 +172,7 @@ def _to_row(
     sources: Mapping[str, Source],
     needs: Needs,
     group_by: str | None,
+    separator: str | None,
 ) -> Row:
     cells = {role: source.read(record.cells) for role, source in sources.items()}
     row_id, place = writable(as_text(cells.get("id"))) or str(number), f"{table.name}, {record.place}"
@@ -164,10 +183,10 @@ def _to_row(
             raise DataError(record.fault)
         if written_split and not split:
             raise DataError(f"its split is {written_split!r}, not train, val or test")
-        pictures = _pictures(cells.get("image"), table.folder)
-        text, label = _one_text(cells.get("text"), "text"), _one_text(cells.get("label"), "label")
+        pictures = _pictures(cells.get("image"), table.folder, separator)
+        text, labels = _one_text(cells.get("text"), "text"), _labels(cells.get("label"), separator)
         fields = _fields(cells.get("table"))
-        filled = {"image": pictures, "text": text, "table": fields, "label": label}
+        filled = {"image": pictures, "text": text, "table": fields, "label": labels is not None}
         if empty := [role for role in needs.required if not filled[role]]:
             raise DataError(f"its {empty[0]} is empty")
         if not (pictures or text or fields):
@@ -175,7 +194,7 @@ def _to_row(
     except DataError as error:
         return Row(row_id, place, split=split, fault=str(error))
     group = as_text(record.cells.get(column_key(group_by))) if group_by else ""
-    return Row(row_id, place, Example(pictures, text, fields), label, split, group)
+    return Row(row_id, place, Example(pictures, text, fields), labels or (), split, group)
 
 
 def _one_text(cell: Any, role: str) -> str:
@@ -187,15 +206,24 @@ def _one_text(cell: Any, role: str) -> str:
     return unicodedata.normalize("NFC", " ".join(writable(text).split()))
 
 
+def _labels(cell: Any, separator: str | None) -> tuple[str, ...] | None:
+    """An empty list says that no label applies. An empty cell says nothing, and gives None."""
+    items = as_list(cell, separator)
+    named = [label for item in ([cell] if items is None else items) if (label := _one_text(item, "label"))]
+    return tuple(sorted(set(named))) if named or items == [] else None
+
+
 def _fields(cell: Any) -> tuple[tuple[str, str], ...]:
     named = cell if isinstance(cell, Mapping) else {"": cell}
     fields = ((column_key(name), _one_text(value, "table field")) for name, value in named.items())
     return tuple((name, value) for name, value in fields if value)
 
 
-def _pictures(cell: Any, folder: Path) -> tuple[Picture, ...]:
-    several = isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype == object)
-    found = [photo for item in (cell if several else [cell]) if (photo := _photo(item, folder)) is not None]
+def _pictures(cell: Any, folder: Path, separator: str | None) -> tuple[Picture, ...]:
+    items = as_list(cell, separator)
+    found = [
+        photo for item in ([cell] if items is None else items) if (photo := _photo(item, folder)) is not None
+    ]
     if len(found) > MAX_PHOTOS_IN_ROW:
         raise DataError(f"it has {len(found)} photos; the limit is {MAX_PHOTOS_IN_ROW}")
     return tuple(Picture(photo) for photo in found)

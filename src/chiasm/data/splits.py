@@ -37,7 +37,7 @@ def assign_splits(rows: Sequence[Row], settings: SplitSettings) -> list[Row]:
 def select_split(
     rows: Sequence[Row], split: str | None, as_trained: Callable[[], Sequence[Row]]
 ) -> list[Row]:
-    """The rows to score. `as_trained` splits them again as training did, if the table marks no `val`."""
+    """The rows to score. `as_trained` splits them again as training did, where the marks do not tell."""
     marked = {row.split for row in rows}
     name = split or next((name for name in ("test", "val") if name in marked), "all")
     if name == "all":
@@ -45,7 +45,7 @@ def select_split(
     if name not in SPLIT_NAMES:
         raise SettingsError(f"Unknown split {name!r}. Choose from: train, val, test, all.")
     name = SPLIT_NAMES[name]
-    if name != "test" and "val" not in marked:
+    if name == "train" or (name == "val" and "val" not in marked):
         rows = as_trained()
     # A bad row that names no split may be one of these, so it stays to be counted.
     chosen = [row for row in rows if (row.split or "train") == name or (row.fault and not row.split)]
@@ -68,10 +68,10 @@ def _hold_out(rows: Sequence[Row], train: Sequence[int], settings: SplitSettings
     ranked = sorted(groups, key=lambda name: hashlib.sha256(f"{settings.seed} {name}".encode()).digest())
     fraction = settings.val_fraction or min(0.1, _MOST_HELD_OUT_GROUPS / len(groups))
     wanted = min(max(round(fraction * len(groups)), 2), len(groups) // 2 or 1)
-    left = Counter(rows[index].label for index in train)
+    left = Counter(label for index in train for label in rows[index].labels)
     chosen: list[list[int]] = []
     for name in ranked:
-        labels = Counter(rows[index].label for index in groups[name])
+        labels = Counter(label for index in groups[name] for label in rows[index].labels)
         # Never take the last training rows of a label.
         if len(chosen) < wanted and all(left[label] > count for label, count in labels.items()):
             left -= labels

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.corpus import Corpus, spread
 from chiasm.nn.packing import starts_of
 
 _MOST_PHOTOS = 20_000
@@ -18,7 +18,7 @@ _MOST_PHOTOS = 20_000
 
 def caption_directions(corpus: Corpus, word_table: Tensor) -> tuple[Tensor, Tensor]:
     """For each photo: its regions' mean features [N, F], and its captions as a unit vector [N, W]."""
-    photos = corpus.rows_of_photo[:: -(-len(corpus.rows_of_photo) // _MOST_PHOTOS)]
+    photos = spread(corpus.rows_of_photo, _MOST_PHOTOS)
     bags = [np.concatenate([corpus.sentences[row][0] for row in rows]) for rows in photos]
     in_photos = np.bincount(np.concatenate([np.unique(bag) for bag in bags]), minlength=len(word_table))
     rarity = np.log((len(bags) + 1) / (in_photos + 1), dtype=np.float32)  # "a" says nothing of a photo
@@ -30,6 +30,6 @@ def caption_directions(corpus: Corpus, word_table: Tensor) -> tuple[Tensor, Tens
         mode="sum",
         per_sample_weights=torch.from_numpy(rarity[words]),
     )
-    regions = (corpus.regions[corpus.digests[rows[0]][0]] for rows in photos)
+    regions = (corpus.store.photo(corpus.digests[rows[0]][0]) for rows in photos)
     features = torch.stack([torch.from_numpy(each.features).mean(0, dtype=torch.float32) for each in regions])
     return features, F.normalize(directions)

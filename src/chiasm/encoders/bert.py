@@ -1,7 +1,5 @@
 """A BERT-family checkpoint, renamed for our blocks. Foreign text weights enter only here."""
 
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,19 +8,14 @@ import torch
 from torch import Tensor
 
 from chiasm.encoders.hub import loading, quiet_transformers
+from chiasm.encoders.renaming import FOREIGN_ACTIVATIONS, rename
 from chiasm.errors import RunError
-from chiasm.nn.blocks import Activation, StackShape
+from chiasm.nn.blocks import StackShape
 
 _COUNT_POSITIONS_FROM_PADDING = ("roberta", "xlm-roberta", "camembert")
 _FAMILY = ("bert", "distilbert", "electra", *_COUNT_POSITIONS_FROM_PADDING)
-_ACTIVATIONS: dict[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-}
 _LAYER = r"(?:encoder|transformer)\.layer\.(\d+)\."
-_RENAMES = {
+RENAMES = {
     r"embeddings\.word_embeddings": "words",
     r"embeddings\.position_embeddings": "positions",
     r"embeddings\.token_type_embeddings": "segments",
@@ -60,7 +53,8 @@ def load_bert(folder: Path, source: str) -> PretrainedText:
     if lacking := sorted(name for name in missing if ".layer." in name or "embeddings." in name):
         raise RunError(f"The text encoder {source} lacks weights, such as {lacking[0]}.")
     prefix = model.base_model_prefix + "."
-    weights = rename({k.removeprefix(prefix): v for k, v in model.state_dict().items() if k not in missing})
+    theirs = {k.removeprefix(prefix): v for k, v in model.state_dict().items() if k not in missing}
+    weights = rename(theirs, RENAMES)
     if config.model_type in _COUNT_POSITIONS_FROM_PADDING:
         weights["positions.weight"] = weights["positions.weight"][config.pad_token_id + 1 :]
     # RoBERTa has one segment and DistilBERT none; we always tell two apart.
@@ -70,27 +64,13 @@ def load_bert(folder: Path, source: str) -> PretrainedText:
     return PretrainedText(stack, weights, head if "dense.weight" in head else {})
 
 
-def rename(theirs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """transformers' names to ours, with query, key and value fused. Other tensors are left behind."""
-    ours = {}
-    for name, tensor in theirs.items():
-        module, _, kind = name.rpartition(".")
-        for pattern, replacement in _RENAMES.items():
-            if match := re.fullmatch(pattern, module):
-                ours[f"{match.expand(replacement)}.{kind}"] = tensor
-    for name in [name for name in ours if ".attention.q." in name]:
-        parts = [ours.pop(name.replace(".q.", f".{part}.")) for part in "qkv"]
-        ours[name.replace(".q.", ".qkv.")] = torch.cat(parts)
-    return ours
-
-
 def _stack_shape(config: Any, source: str) -> StackShape:
     if config.model_type not in _FAMILY:
         raise RunError(f"{source} is a {config.model_type} model. A text encoder is: {', '.join(_FAMILY)}.")
     distilled = config.model_type == "distilbert"
     activation = config.activation if distilled else config.hidden_act
     unusual = {
-        f"the activation {activation}": activation not in _ACTIVATIONS,
+        f"the activation {activation}": activation not in FOREIGN_ACTIVATIONS,
         "relative positions": getattr(config, "position_embedding_type", "absolute") != "absolute",
         "narrow embeddings": getattr(config, "embedding_size", config.hidden_size) != config.hidden_size,
     }
@@ -101,6 +81,6 @@ def _stack_shape(config: Any, source: str) -> StackShape:
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
         inner_width=config.hidden_dim if distilled else config.intermediate_size,
-        activation=_ACTIVATIONS[activation],
+        activation=FOREIGN_ACTIVATIONS[activation],
         norm_eps=1e-12 if distilled else config.layer_norm_eps,
     )

@@ -1,24 +1,25 @@
 """Rows with their words tokenised and their photos extracted, ready to be paired in any way."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Literal, TypeVar
 
 import numpy as np
 
-from chiasm.console import log
 from chiasm.data.rows import Example, Row
-from chiasm.encoders.regions import Regions
-from chiasm.encoders.tokenizer import Tokenizer, framed_length
+from chiasm.encoders.extractor import Regions
+from chiasm.encoders.store import Store
+from chiasm.encoders.tokenizer import Tokenizer
 
-TOLERABLE_UNKNOWN_SHARE = 0.01
+Hidden = Literal["", "image", "text"]  # Table fields go with the text.
 
 _TRIES = 30
+_ROWS_TO_SPELL = 5000
+_NO_WORDS = (np.empty(0, np.int32),)
 
-
-class RegionSource(Protocol):
-    def __getitem__(self, digest: str, /) -> Regions: ...
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class Pair:
     text: int
     photo: int
     second_text: int | None = None
+    hidden: Hidden = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,7 @@ class Sample:
 
     sentences: tuple[np.ndarray, ...]  # word-piece ids, with no special tokens
     photos: tuple[Regions, ...]
+    extracted_text: np.ndarray | None = None  # what a text tower made of the first row's words
 
 
 def sentences_of(example: Example) -> tuple[str, ...]:
@@ -44,34 +47,71 @@ def sentences_of(example: Example) -> tuple[str, ...]:
     return (example.text, fields) if fields else (example.text,)
 
 
+def unknown_share(tokenizer: Tokenizer, rows: Sequence[Row]) -> float:
+    some = spread(rows, _ROWS_TO_SPELL)
+    return tokenizer.unknown_share([text for row in some for text in sentences_of(row.example)])
+
+
+def spread(items: Sequence[_T], most: int) -> Sequence[_T]:
+    """An even sample."""
+    return items[:: -(-len(items) // most) or 1]
+
+
 class Corpus:
     """Rows with equal words share a text number, and rows with equal photos a photo number."""
 
-    def __init__(self, rows: Sequence[Row], tokenizer: Tokenizer, regions: RegionSource) -> None:
-        self.rows, self.tokenizer, self.regions = rows, tokenizer, regions
+    def __init__(self, rows: Sequence[Row], tokenizer: Tokenizer, store: Store) -> None:
+        self.rows, self.tokenizer, self.store = rows, tokenizer, store
         written = [sentences_of(row.example) for row in rows]
-        distinct = list(dict.fromkeys(sentence for sentences in written for sentence in sentences))
+        joined = [". ".join(filter(None, each)) if store.extractor.reads_text else "" for each in written]
+        distinct = list(dict.fromkeys([*joined, *(sentence for each in written for sentence in each)]))
         ids = dict(zip(distinct, tokenizer.encode(distinct), strict=True))
         self.sentences = [tuple(ids[sentence] for sentence in sentences) for sentences in written]
+        self.tower_texts = [ids[text] for text in joined]  # A tower reads text and fields as one.
         self.digests = [tuple(picture.digest for picture in row.example.pictures) for row in rows]
         self.text_numbers, self.photo_numbers = _numbered(written), _numbered(self.digests)
         self._true_pairs = set(zip(self.text_numbers, self.photo_numbers, strict=True))
+        self._rivals: tuple[list[int], np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def own_pairs(self) -> list[Pair]:
-        return [Pair(row, row) for row in range(len(self))]
+    def extracted(self) -> "Corpus":
+        """With its texts in the store too. Its photos must be there already."""
+        self.store.fill_texts(self.texts_to_extract())
+        return self
+
+    def texts_to_extract(self) -> list[np.ndarray]:
+        return [self.tower_texts[pair.text] for pair in self.own_pairs() if self.has_words(pair)]
+
+    def own_pairs(self, hidden: Hidden = "") -> list[Pair]:
+        return [Pair(row, row, hidden=hidden) for row in range(len(self))]
+
+    def photos_of(self, pair: Pair) -> tuple[str, ...]:
+        return () if pair.hidden == "image" else self.digests[pair.photo]
+
+    def has_words(self, pair: Pair) -> bool:
+        example = self.rows[pair.text].example
+        return bool(example.text or example.table) and pair.hidden != "text"
+
+    def words_of(self, pairs: Sequence[Pair]) -> list[np.ndarray]:
+        return [self.tower_texts[pair.text] if self.has_words(pair) else _NO_WORDS[0] for pair in pairs]
+
+    def extracted_text(self, pair: Pair) -> np.ndarray:
+        return self.store.text(self.tower_texts[pair.text])
 
     def samples(self, pairs: Sequence[Pair]) -> list[Sample]:
         """Pairs that show one photo share one `Regions`, which a model then encodes once."""
-        digests = {digest for pair in pairs for digest in self.digests[pair.photo]}
-        regions = {digest: self.regions[digest] for digest in digests}
+        digests = {digest for pair in pairs for digest in self.photos_of(pair)}
+        regions = {digest: self.store.photo(digest) for digest in digests}
         return [
             Sample(
-                self.sentences[pair.text]
+                (_NO_WORDS if pair.hidden == "text" else self.sentences[pair.text])
                 + (() if pair.second_text is None else self.sentences[pair.second_text]),
-                tuple(regions[digest] for digest in self.digests[pair.photo]),
+                tuple(regions[digest] for digest in self.photos_of(pair)),
+                self.extracted_text(pair)
+                if self.store.extractor.reads_text and self.has_words(pair)
+                else None,
             )
             for pair in pairs
         ]
@@ -80,15 +120,29 @@ class Corpus:
         """Whether any row has these words with this photo."""
         return (self.text_numbers[text], self.photo_numbers[photo]) in self._true_pairs
 
+    def with_rivals(self, rows: list[int], logits: np.ndarray) -> "Corpus":
+        """A view whose wrong texts and photos are hard: drawn from `rows` by [text, photo] `logits`."""
+        view, index = copy.copy(self), np.array(rows)
+        view._rivals = rows, np.where(self.relevance(index[:, None], index), -np.inf, logits)
+        return view
+
     def wrong_text(self, row: int, rng: np.random.Generator) -> int:
         """A row whose words are not about this row's photo; `belongs` tells if there was none."""
-        others = rng.integers(len(self), size=_TRIES).tolist()
+        others = self._candidates(row, rng, axis=1)
         return next((other for other in others if not self.belongs(other, row)), row)
 
     def wrong_photo(self, row: int, rng: np.random.Generator) -> int:
         """A row whose photo this row's words are not about; `belongs` tells if there was none."""
-        others = rng.integers(len(self), size=_TRIES).tolist()
+        others = self._candidates(row, rng, axis=0)
         return next((other for other in others if not self.belongs(row, other)), row)
+
+    def _candidates(self, row: int, rng: np.random.Generator, axis: int) -> list[int]:
+        at_random = rng.integers(len(self), size=_TRIES).tolist()
+        if self._rivals is None:
+            return at_random
+        rows, logits = self._rivals
+        noisy = logits.take(rows.index(row), axis) + rng.gumbel(size=len(rows))  # a draw from the softmax
+        return [rows[noisy.argmax()], *at_random]
 
     def sibling(self, row: int, rng: np.random.Generator) -> int:
         """Another row of the same photo, or this one if it is the only one."""
@@ -102,23 +156,26 @@ class Corpus:
             rows[number].append(row)
         return rows
 
+    @cached_property
+    def first_rows_of_photos(self) -> np.ndarray:
+        return np.unique(self.photo_numbers, return_index=True)[1]
+
+    def relevance(self, text_rows: np.ndarray, photo_rows: np.ndarray) -> np.ndarray:
+        """`belongs`, for arrays that broadcast against each other."""
+        texts, photos = self._numbers
+        asked, true = texts[text_rows] * len(self) + photos[photo_rows], self._true_codes
+        return true[np.searchsorted(true, asked).clip(max=len(true) - 1)] == asked
+
+    @cached_property
+    def _true_codes(self) -> np.ndarray:
+        return np.unique(self._numbers[0] * len(self) + self._numbers[1])
+
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        return np.array([self.text_numbers, self.photo_numbers])
+
     def all_sentences(self) -> list[np.ndarray]:
         return [sentence for sentences in self.sentences for sentence in sentences]
-
-
-def cut_rows(corpus: Corpus, limit: int) -> list[Row]:
-    return [row for row, ids in zip(corpus.rows, corpus.sentences, strict=True) if framed_length(ids) > limit]
-
-
-def report_text_losses(corpus: Corpus, limit: int) -> int:
-    """Tell the user of words that the model will not see. Returns the number of rows to be cut."""
-    if cut := cut_rows(corpus, limit):
-        log.warning(
-            f"Cut the text of {len(cut):,} of {len(corpus):,} rows to {limit} tokens, first {cut[0].place}."
-        )
-    if (unknown := corpus.tokenizer.unknown_share(corpus.all_sentences())) > TOLERABLE_UNKNOWN_SHARE:
-        log.warning(f"{unknown:.0%} of the word pieces are not in this model's vocabulary.")
-    return len(cut)
 
 
 def _numbered(values: Sequence[tuple[str, ...]]) -> list[int]:

@@ -1,12 +1,18 @@
 """Pretrained files, from a folder or the Hugging Face hub. No repository's code is ever run."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
 from chiasm.console import log
 from chiasm.errors import ChiasmError, RunError, first_line
 
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+", re.ASCII)
 _SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
 # In order of preference. torch reads the second kind with `weights_only`.
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
@@ -19,9 +25,36 @@ def fetch(source: str, role: str) -> list[Path]:
         if not folder.is_dir():
             with loading(source, role, "It must be a folder, or a hub id within reach."):
                 folder = _download(source, [*_SMALL_FILES, weights])
-        if any(folder.glob(weights)):
-            return sorted({path for pattern in (*_SMALL_FILES, weights) for path in folder.glob(pattern)})
+        if files := model_files(folder):
+            return files
     raise RunError(f"The {role} {source} has no weights: no model.safetensors and no pytorch_model.bin.")
+
+
+def may_name_model(source: str) -> bool:
+    """Whether it is a checkpoint's folder, or looks like a hub id and not like a mistyped path."""
+    path = Path(source).expanduser()
+    if path.exists():
+        return (path / "config.json").is_file()
+    return bool(_HUB_ID.fullmatch(source)) and not path.parent.exists()
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Empty if there are no weights. Hidden files, which file managers leave about, do not count."""
+    for weights in _WEIGHT_FILES:
+        if any(folder.glob(weights)):
+            found = {path for pattern in (*_SMALL_FILES, weights) for path in folder.glob(pattern)}
+            return sorted(path for path in found if not path.name.startswith("."))
+    return []
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    tensors = {}
+    for path in model_files(folder):
+        if path.suffix == ".safetensors":
+            tensors |= load_file(path)
+        elif path.suffix == ".bin":
+            tensors |= torch.load(path, map_location="cpu", weights_only=True)
+    return tensors
 
 
 def _download(source: str, patterns: list[str]) -> Path:

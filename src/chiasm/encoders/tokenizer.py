@@ -13,6 +13,8 @@ import tokenizers
 from chiasm.encoders.hub import loading, quiet_transformers
 from chiasm.files import write_json
 
+TOLERABLE_UNKNOWN_SHARE = 0.01
+
 _MOST_LEARNT_WORDS = 8000
 _ALWAYS_KNOWN = string.ascii_lowercase + string.digits + string.punctuation
 
@@ -43,6 +45,24 @@ class Tokenizer:
             if None in ids:
                 raise ValueError("its tokenizer lacks BERT's start, end or mask token.")
             return cls(theirs.backend_tokenizer, SpecialIds(*ids))
+
+    @classmethod
+    def of_towers(cls, folder: Path) -> tuple["Tokenizer", tuple[int, ...], int]:
+        """A two-tower checkpoint's own; the ids that it puts around a text; and its padding id."""
+        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        # SigLIP 2 was trained on lower case, which its file does not say.
+        steps = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase(), *steps])
+        backend.no_padding()
+        marks = tuple(backend.encode("").ids)
+        names = json.loads((folder / "tokenizer_config.json").read_bytes())
+        padding, unknown = (
+            backend.token_to_id(name if isinstance(name, str) else name["content"])
+            for name in (names["pad_token"], names["unk_token"])
+        )
+        # A fusion stack's own marks, which no text can spell.
+        size = backend.get_vocab_size()
+        return cls(backend, SpecialIds(size, size + 1, size + 2, unknown)), marks, padding
 
     @classmethod
     def learn(cls, texts: Iterable[str]) -> "Tokenizer":
@@ -79,9 +99,16 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(piece) for piece in ids], skip_special_tokens=False).strip()
 
-    def unknown_share(self, sentences: Sequence[np.ndarray]) -> float:
-        unknown = sum(int((ids == self.special.unknown).sum()) for ids in sentences)
-        return unknown / max(sum(map(len, sentences)), 1)
+    def unknown_share(self, texts: Sequence[str]) -> float:
+        """By characters: some tokenizers make one unknown token of a whole Chinese sentence."""
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
+        unknown = sum(
+            end - start
+            for encoding in encodings
+            for piece, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+            if piece == self.special.unknown
+        )
+        return unknown / max(sum(len(text) - text.count(" ") for text in texts), 1)
 
 
 def framed_length(sentences: Sequence[np.ndarray]) -> int:

@@ -1,33 +1,59 @@
-"""A fusion model with the heads that were trained on it: all that a run's weights hold."""
+"""A model with the heads that were trained on it: all that a run's weights hold."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from dataclasses import replace
+from itertools import groupby, islice
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chiasm.console import progress
-from chiasm.encoders.corpus import Corpus, Pair
-from chiasm.models.base import FusionModel
+from chiasm.console import log, progress
+from chiasm.encoders.corpus import Corpus, Pair, unknown_share
+from chiasm.encoders.tokenizer import TOLERABLE_UNKNOWN_SHARE
+from chiasm.models.base import FusionModel, Model
 from chiasm.models.batch import Batch, Encoded
+from chiasm.models.space import Vectors
 from chiasm.nn.hardware import Hardware
 
-# A CPU is fastest while a batch's activations stay in its cache.
-_CPU_PAIRS, _GPU_PAIRS = 64, 256
+_GPU_FACTOR = 4  # A GPU takes batches this much larger than a CPU's.
+_VECTORS_AT_ONCE = 64
+
+
+class Blend(nn.Module):
+    """How the branches' logits add up to a calibrated answer. Validation sets it; training never reads it."""
+
+    towers: Tensor
+    fusion: Tensor
+    shift: Tensor
+    balance: Tensor
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        has_towers = "towers" in model.offers
+        # `balance` is how far a classifier makes up for the rarity of a class, from 0 to 1.
+        start = {"towers": has_towers, "fusion": not has_towers, "shift": 0, "balance": 0}
+        for name, value in start.items():
+            self.register_buffer(name, torch.tensor(float(value)))
+
+    def set(self, **values: float) -> None:
+        for name, value in values.items():
+            self.get_buffer(name).fill_(value)
 
 
 class Network(nn.Module):
-    def __init__(self, fusion: FusionModel, heads: Mapping[str, nn.Module], hardware: Hardware) -> None:
+    def __init__(self, body: Model, heads: Mapping[str, nn.Module], hardware: Hardware) -> None:
         super().__init__()
-        self.fusion, self.heads, self.hardware = fusion, nn.ModuleDict(heads), hardware
+        self.body, self.heads, self.blend, self.hardware = body, nn.ModuleDict(heads), Blend(body), hardware
+
+    @property
+    def fusion(self) -> FusionModel:
+        assert isinstance(self.body, FusionModel)
+        return self.body
 
     def forward(self, batch: Batch) -> Encoded:
         return self.fusion(batch)
-
-    @property
-    def pairs_at_once(self) -> int:
-        return _CPU_PAIRS if self.hardware.device.type == "cpu" else _GPU_PAIRS
 
     @contextmanager
     def inferring(self) -> Iterator[None]:
@@ -39,13 +65,78 @@ class Network(nn.Module):
         finally:
             self.train(was_training)
 
+    def batches(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+        """Neighbours that show one photo stay together, so that it is encoded once for all their texts."""
+        usual, most = (self._scaled(size) for size in self.fusion.pairs_at_once)
+        batch: list[Pair] = []
+        for _, of_photo in groupby(pairs, lambda pair: pair.photo):
+            while some := list(islice(of_photo, most)):
+                if batch and len(batch) + len(some) > usual:
+                    yield batch
+                    batch = []
+                batch += some
+        if batch:
+            yield batch
+
     def read(
         self, head: Callable[[Encoded], Tensor], corpus: Corpus, pairs: Iterable[Pair], count: int
     ) -> Tensor:
         """What `head` makes of each of `count` pairs: [count, ...], on the CPU."""
-        outputs, remaining = [], iter(pairs)
+        outputs = []
         with self.inferring(), progress("Scoring", count) as bar:
-            while some := list(islice(remaining, self.pairs_at_once)):
+            for some in self.batches(pairs):
                 outputs.append(head(self(self.fusion.collate(corpus.samples(some)))))
                 bar.advance(len(some))
         return torch.cat(outputs).cpu()
+
+    def read_by_photo(
+        self, head: Callable[[Encoded], Tensor], corpus: Corpus, pairs: Sequence[Pair]
+    ) -> Tensor:
+        """`read` in the order of `pairs`, wherever those of one photo lie."""
+        photos = corpus.first_rows_of_photos[corpus.photo_numbers].tolist()
+        order = sorted(range(len(pairs)), key=lambda place: photos[pairs[place].photo])
+        # Rows with no photo have nothing to share, and keep to the usual batches.
+        moved = (
+            replace(p, photo=photos[p.photo]) if corpus.photos_of(p) else p
+            for p in map(pairs.__getitem__, order)
+        )
+        return self.read(head, corpus, moved, len(pairs))[torch.from_numpy(np.argsort(order))]
+
+    def vectors(self, corpus: Corpus, rows: np.ndarray | None = None) -> Vectors:
+        """Of the rows' own texts and photos, on the device. Each distinct one is embedded once."""
+        rows, space = np.arange(len(corpus)) if rows is None else rows, self.body.space
+        return Vectors(
+            self._embed(space.texts, corpus, rows, corpus.text_numbers),
+            self._embed(space.photos, corpus, rows, corpus.photo_numbers),
+            corpus.words_of([Pair(row, row) for row in rows.tolist()]),
+        )
+
+    def report_text_losses(self, corpus: Corpus) -> int:
+        """Tell the user of words that the model will not see. Returns the number of rows to be cut."""
+        if cut := self.body.cut_rows(corpus):
+            limit = self.body.architecture.max_text_tokens
+            log.warning(
+                f"Cut the text of {len(cut):,} of {len(corpus):,} rows to {limit} tokens, first {cut[0].place}."
+            )
+        if (unknown := unknown_share(corpus.tokenizer, corpus.rows)) > TOLERABLE_UNKNOWN_SHARE:
+            log.warning(f"This model cannot spell {unknown:.0%} of the text.")
+        return len(cut)
+
+    def _embed(
+        self,
+        embed: Callable[[Corpus, list[Pair]], Tensor],
+        corpus: Corpus,
+        rows: np.ndarray,
+        numbers: list[int],
+    ) -> Tensor:
+        _, first, places = np.unique(np.array(numbers)[rows], return_index=True, return_inverse=True)
+        chosen = [Pair(row, row) for row in rows[first].tolist()]
+        size, outputs = self._scaled(_VECTORS_AT_ONCE), []
+        with self.inferring(), progress("Embedding", len(chosen)) as bar:
+            for start in range(0, len(chosen), size):
+                outputs.append(embed(corpus, chosen[start : start + size]))
+                bar.advance(len(outputs[-1]))
+        return torch.cat(outputs)[torch.from_numpy(places)]
+
+    def _scaled(self, size: int) -> int:
+        return size if self.hardware.device.type == "cpu" else _GPU_FACTOR * size

@@ -3,16 +3,16 @@
 [CLS] A [SEP] (B [SEP]) | whole image, regions -> one LayerNorm -> blocks -> tanh pooler on [CLS]
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chiasm.encoders.corpus import Corpus, Sample
+from chiasm.encoders.corpus import Sample
 from chiasm.encoders.projection import RegionProjection
-from chiasm.encoders.regions import Regions
-from chiasm.models.base import Architecture, FusionModel
+from chiasm.models.bags import BagSpace
+from chiasm.models.base import Architecture, FusionModel, Origin
 from chiasm.models.batch import Batch, Encoded, collate_visuals, collate_words
 from chiasm.nn.attention import AttentionPlan
 from chiasm.nn.blocks import Stack, initialise
@@ -25,7 +25,7 @@ class VisualBert(FusionModel):
     default_objectives = ("masked-words", "match")
 
     def __init__(self, architecture: Architecture) -> None:
-        super().__init__(architecture)
+        super().__init__(architecture, BagSpace(architecture.vocabulary, architecture.feature_width))
         width = architecture.stack.width
         self.words = nn.Embedding(architecture.vocabulary, width)
         self.positions = nn.Embedding(architecture.positions, width)
@@ -40,16 +40,17 @@ class VisualBert(FusionModel):
         self.apply(initialise)
 
     @torch.no_grad()
-    def start_from(
-        self, text_weights: Mapping[str, Tensor], photos: Sequence[Regions], captions: Corpus | None = None
-    ) -> None:
-        self.regions.fit(photos)
-        if text_weights:
-            self.load_state_dict(self.state_dict() | dict(text_weights))
+    def start_from(self, origin: Origin) -> None:
+        self.regions.fit(origin.photos)
+        if origin.weights:
+            self.load_state_dict(self.state_dict() | dict(origin.weights))
             self.visual_position.copy_(self.positions.weight[0])
             self.visual_segments.weight.copy_(self.segments.weight)
-        if captions is not None:
-            self.regions.align(captions, self.words.weight)
+        if origin.aligned and origin.corpus:
+            self.regions.align(origin.corpus, self.words.weight)
+
+    def word_table(self, ids: Tensor | None) -> Tensor:
+        return self.words.weight if ids is None else self.words(ids)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         shape = self.architecture

@@ -1,6 +1,7 @@
 """Transformer blocks over packed tokens."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -14,11 +15,12 @@ from chiasm.nn.dropout import dropout
 from chiasm.nn.linear import Linear
 from chiasm.nn.packing import round_rows, to_device
 
-Activation = Literal["gelu", "gelu_tanh", "relu"]
+Activation = Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu"]
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda values: F.gelu(values, approximate="tanh"),
+    "gelu_sigmoid": lambda values: values * torch.sigmoid(1.702 * values),
     "relu": F.relu,
 }
 
@@ -33,28 +35,50 @@ class StackShape(BaseModel, frozen=True, extra="forbid"):
     pre_norm: bool = False
 
 
-class Block(nn.Module):
-    """Attention, then a feed-forward layer. The residual stream stays in fp32 under autocast."""
+@dataclass(frozen=True)
+class Context:
+    """What a block's cross-attention reads. Several sequences may share one run of its tokens."""
 
-    def __init__(self, shape: StackShape, dropout_rate: float) -> None:
+    values: Tensor  # [Tk, W]
+    plan: AttentionPlan
+
+
+class Block(nn.Module):
+    """Attention, cross-attention if asked for, then a feed-forward layer. The residual stream is fp32."""
+
+    def __init__(self, shape: StackShape, dropout_rate: float, crossed: bool = False) -> None:
         super().__init__()
         self.shape, self.dropout_rate = shape, dropout_rate
         self.attention = Attention(shape.width, shape.heads, dropout_rate)
         self.attention_norm = nn.LayerNorm(shape.width, shape.norm_eps)
+        if crossed:
+            self.cross_attention = Attention(shape.width, shape.heads, dropout_rate)
+            self.cross_norm = nn.LayerNorm(shape.width, shape.norm_eps)
         self.expand = Linear(shape.width, shape.inner_width)
         self.contract = Linear(shape.inner_width, shape.width)
         self.feed_forward_norm = nn.LayerNorm(shape.width, shape.norm_eps)
 
-    def forward(self, tokens: Tensor, plan: AttentionPlan, rows: np.ndarray | None = None) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        plan: AttentionPlan,
+        rows: np.ndarray | None = None,
+        context: Context | None = None,
+    ) -> Tensor:
         """[T, W] -> [T, W], or only the ascending `rows` of that (and spare ones), at less cost."""
         seen = self._before(tokens, self.attention_norm)
         if rows is None:
             update = self.attention(seen, plan)
         else:
             index = to_device(rows, tokens.device)
-            tokens, queries = (round_rows(each.index_select(0, index)) for each in (tokens, seen))
+            tokens = round_rows(tokens.index_select(0, index))
+            queries = self._before(tokens, self.attention_norm)
             update = self.attention(queries, plan.only(rows), context=seen)
         tokens = self._after(tokens, update, self.attention_norm)
+        if context:
+            across = context.plan if rows is None else context.plan.only(rows)
+            update = self.cross_attention(self._before(tokens, self.cross_norm), across, context.values)
+            tokens = self._after(tokens, update, self.cross_norm)
         inner = self.expand(self._before(tokens, self.feed_forward_norm))
         update = self.contract(inner, ACTIVATIONS[self.shape.activation])
         return self._after(tokens, update, self.feed_forward_norm)
@@ -68,20 +92,34 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, shape: StackShape, dropout_rate: float) -> None:
+    def __init__(self, shape: StackShape, dropout_rate: float, crossed: bool = False) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block(shape, dropout_rate) for _ in range(shape.layers))
+        self.blocks = nn.ModuleList(Block(shape, dropout_rate, crossed) for _ in range(shape.layers))
         self.final_norm = nn.LayerNorm(shape.width, shape.norm_eps) if shape.pre_norm else nn.Identity()
 
-    def forward(self, tokens: Tensor, plan: AttentionPlan, rows: np.ndarray) -> Tensor:
-        """[T, W] -> the final states of `rows`, in their order. The last block skips all others."""
-        *blocks, last = self.blocks
-        tokens = round_rows(tokens)
-        for block in blocks:
-            tokens = block(tokens, plan)
+    def forward(
+        self,
+        tokens: Tensor,
+        plan: AttentionPlan,
+        rows: np.ndarray | None = None,
+        context: Context | None = None,
+    ) -> Tensor:
+        """[T, W] -> the final states; or those of `rows`, in their order, and the last block skips others."""
+        if rows is None:
+            return self.final_norm(self._through(tokens, plan, 0, context)[: len(tokens)])
         ascending, order = np.unique(rows, return_inverse=True)
-        states = self.final_norm(last(tokens, plan, ascending))
-        return states.index_select(0, to_device(order, states.device))
+        states = self.blocks[-1](self._through(tokens, plan, 1, context), plan, ascending, context)
+        return self.final_norm(states).index_select(0, to_device(order, states.device))
+
+    def below(self, tokens: Tensor, plan: AttentionPlan, top: int) -> Tensor:
+        """[T, W] through all but the `top` blocks."""
+        return self._through(tokens, plan, top, None)[: len(tokens)]
+
+    def _through(self, tokens: Tensor, plan: AttentionPlan, top: int, context: Context | None) -> Tensor:
+        tokens = round_rows(tokens)
+        for block in self.blocks[: len(self.blocks) - top]:
+            tokens = block(tokens, plan, context=context)
+        return tokens
 
 
 @torch.no_grad()

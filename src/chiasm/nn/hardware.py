@@ -50,6 +50,10 @@ def full_precision(like: torch.Tensor) -> torch.autocast:
     return torch.autocast(like.device.type, enabled=False)
 
 
+def product_dtype(device: torch.device) -> torch.dtype:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse freed blocks, unless the user has tuned it.
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from chiasm.nn.hardware import has_native_bf16
 
-Activation = Callable[[Tensor], Tensor]
+Elementwise = Callable[[Tensor], Tensor]
 
 # oneDNN's 1 x 1 convolution is the same product, 5 to 15% faster, once there are rows enough to pay
 # for rearranging the weights.
@@ -17,11 +17,11 @@ _LEAST_ROWS_TO_CONVOLVE = 256
 
 
 class Linear(nn.Linear):
-    def forward(self, input: Tensor, activation: Activation | None = None) -> Tensor:
+    def forward(self, input: Tensor, activation: Elementwise | None = None) -> Tensor:
         return linear(input, self.weight, self.bias, activation)
 
 
-def linear(rows: Tensor, weight: Tensor, bias: Tensor, activation: Activation | None = None) -> Tensor:
+def linear(rows: Tensor, weight: Tensor, bias: Tensor, activation: Elementwise | None = None) -> Tensor:
     """[N, in] -> [N, out]. An `activation` is applied to the input."""
     on_cpu = rows.device.type == "cpu" and torch.is_autocast_enabled("cpu")
     if on_cpu and has_native_bf16(rows.device):
@@ -34,7 +34,7 @@ class _Bf16Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor, activation: Activation | None
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor, activation: Elementwise | None
     ) -> Tensor:
         ctx.save_for_backward(rows, weight)
         ctx.activation = activation
@@ -51,9 +51,7 @@ class _Bf16Linear(torch.autograd.Function):
         with torch.enable_grad():
             rows = rows.detach().requires_grad_()
             activated = ctx.activation(rows) if ctx.activation else rows
-        # Transposing first pays only while that side is the narrow one.
-        narrow = 2 * gradient.shape[1] < activated.shape[1] and len(rows) >= _LEAST_ROWS_TO_CONVOLVE
-        of_weight = (_product if narrow else torch.mm)(gradient.T, activated).to(weight.dtype)
+        of_weight = (gradient.T @ activated).to(weight.dtype)
         of_rows = _product(gradient, weight.bfloat16()) if ctx.needs_input_grad[0] else None
         if ctx.activation and of_rows is not None:
             (of_rows,) = torch.autograd.grad(activated, rows, of_rows)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from chiasm.nn.hardware import product_dtype
+
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
     """[B] lengths -> [B] index of each sequence's first token."""
@@ -32,7 +34,7 @@ def round_rows(values: Tensor) -> Tensor:
     if values.device.type != "cpu":
         return values
     step = 32 if len(values) > 256 else 8
-    return F.pad(values, (0, 0, 0, -len(values) % step))
+    return F.pad(values, (0, 0, 0, spare)) if (spare := -len(values) % step) else values
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -44,6 +46,21 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 class Tokens:
     values: Tensor  # [T, W]
     lengths: np.ndarray  # [B], summing to T
+
+
+def padded(tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """[B, longest, W], and [B, longest] that is true at real tokens. Equal lengths need no copy."""
+    lengths, device = tokens.lengths, tokens.values.device
+    present = np.arange(lengths.max()) < lengths[:, None]
+    values = tokens.values
+    if not present.all():
+        values = values[to_device((np.cumsum(present) - 1).clip(0), device)]
+    return values.unflatten(0, present.shape), to_device(present, device)
+
+
+def stack_rows(arrays: Sequence[np.ndarray], device: torch.device, narrow: bool = False) -> Tensor:
+    """Stored [n, W] arrays end to end: in fp32, or if `narrow` in the precision that products run in."""
+    return to_device(np.concatenate(arrays), device).to(product_dtype(device) if narrow else torch.float32)
 
 
 def join(parts: Sequence[Tokens]) -> tuple[Tokens, list[np.ndarray]]:

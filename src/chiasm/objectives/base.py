@@ -9,10 +9,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from chiasm.config import TrainingSettings
+from chiasm.data.labels import LabelSet
 from chiasm.encoders.corpus import Corpus, Pair
-from chiasm.models.base import FusionModel
+from chiasm.models.base import Branch, FusionModel, Model
 from chiasm.models.batch import Batch, Encoded
 from chiasm.models.network import Network
+from chiasm.models.space import Vectors
 from chiasm.nn.blocks import initialise
 from chiasm.nn.hardware import full_precision
 from chiasm.nn.packing import to_device
@@ -21,20 +23,20 @@ Generators = Sequence[np.random.Generator]
 
 
 class Objective(ABC):
-    """A corruption, a head and a loss. Its targets come from `pair` or from `mask`.
+    """A corruption, a head and a loss.
 
     Each row draws only from its own generator, so that the split of a batch changes nothing.
     """
 
     name: ClassVar[str]
     head: ClassVar[str]
-    pairs_per_row = 1
+    needs: ClassVar[Branch]
 
-    def __init__(self, settings: TrainingSettings, labels: Sequence[str]) -> None:
+    def __init__(self, settings: TrainingSettings, labels: LabelSet) -> None:
         self.settings, self.labels = settings, labels
 
     @abstractmethod
-    def new_head(self, fusion: FusionModel) -> nn.Module: ...
+    def new_head(self, model: Model) -> nn.Module: ...
 
     def start_head(self, network: Network, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:
         """Give a new head a better start than chance, from the text encoder's head or the data."""
@@ -44,6 +46,13 @@ class Objective(ABC):
     ) -> tuple[list[Pair], np.ndarray | None]:
         """Before collation: choose which words meet which photos."""
         return pairs, None
+
+
+class FusionObjective(Objective):
+    """It reads the fusion layers. Its targets come from `pair` or from `mask`."""
+
+    needs = "fusion"
+    pairs_per_row = 1
 
     def mask(
         self, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
@@ -56,11 +65,25 @@ class Objective(ABC):
         """The sum over `len(targets)` terms. The caller divides by the whole step's count."""
 
 
+class VectorObjective(Objective):
+    """It reads the towers' vectors of a whole step at once. Its targets come from `pair`."""
+
+    needs = "towers"
+
+    @abstractmethod
+    def loss(self, network: Network, vectors: Vectors, targets: Tensor) -> Tensor:
+        """The mean over the rows."""
+
+    def rivalry(self, network: Network, vectors: Vectors) -> np.ndarray | None:
+        """[texts, photos] logits by which the step's other objectives draw their wrong pairs."""
+        return None
+
+
 class SummaryHead(nn.Linear):
     """Classes from the joint summary."""
 
-    def __init__(self, fusion: FusionModel, classes: int) -> None:
-        super().__init__(fusion.architecture.stack.width, classes)
+    def __init__(self, model: Model, classes: int) -> None:
+        super().__init__(model.architecture.stack.width, classes)
         initialise(self)
 
     def forward(self, encoded: Encoded) -> Tensor:  # type: ignore[override]
@@ -76,7 +99,7 @@ class Lesson:
 
 def prepare_lesson(
     fusion: FusionModel,
-    objectives: Sequence[Objective],
+    objectives: Sequence[FusionObjective],
     corpus: Corpus,
     rows: Sequence[int],
     rngs: Generators,
@@ -96,7 +119,7 @@ def prepare_lesson(
 
 
 def loss_sums(
-    network: Network, objectives: Sequence[Objective], lesson: Lesson, encoded: Encoded
+    network: Network, objectives: Sequence[FusionObjective], lesson: Lesson, encoded: Encoded
 ) -> list[Tensor]:
     device = encoded.summary.device
     return [each.loss(network, encoded, to_device(lesson.targets[each.name], device)) for each in objectives]

@@ -1,6 +1,7 @@
 """BERT's masked language modelling, with the photo in view."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,43 +10,66 @@ from torch.nn import functional as F
 
 from chiasm.encoders.corpus import Corpus, Pair
 from chiasm.encoders.tokenizer import SpecialIds
-from chiasm.models.base import FusionModel
+from chiasm.models.base import FusionModel, Model
 from chiasm.models.batch import Batch, Encoded, Words
 from chiasm.models.network import Network
 from chiasm.nn.blocks import ACTIVATIONS, initialise
 from chiasm.nn.linear import linear
 from chiasm.nn.packing import owners_of
-from chiasm.objectives.base import Generators, Objective
+from chiasm.objectives.base import FusionObjective, Generators
+
+_MOST_GUESSED_TOWER_WORDS = 8192
 
 
 class WordHead(nn.Module):
-    def __init__(self, fusion: FusionModel) -> None:
+    """It chooses among `ids`. That is the whole vocabulary, unless the model borrows a tower's, which is
+    too large: then it is the training text's commonest words, and the first stands for all others."""
+
+    ids: Tensor | None
+
+    def __init__(self, model: Model) -> None:
         super().__init__()
-        self.shape = shape = fusion.architecture.stack
+        self.shape = shape = model.architecture.stack
+        count = self.vocabulary = model.architecture.vocabulary
+        if borrowed := model.architecture.unfrozen is not None:
+            count = min(count, _MOST_GUESSED_TOWER_WORDS)
+        self.register_buffer("ids", torch.arange(count) if borrowed else None)
         self.dense = nn.Linear(shape.width, shape.width)
         self.norm = nn.LayerNorm(shape.width, shape.norm_eps)
-        self.bias = nn.Parameter(torch.zeros(fusion.architecture.vocabulary))
+        self.bias = nn.Parameter(torch.zeros(count))
         self.apply(initialise)
 
-    def forward(self, states: Tensor, word_table: Tensor) -> Tensor:
-        """[N, W], [vocabulary, W] -> [N, vocabulary] in fp32."""
+    def forward(self, states: Tensor, fusion: FusionModel) -> Tensor:
+        """[N, W] -> [N, choices] in fp32."""
         states = self.norm(ACTIVATIONS[self.shape.activation](self.dense(states)).float())
-        return linear(states, word_table, self.bias).float()
+        return linear(states, fusion.word_table(self.ids), self.bias).float()
+
+    def choices_of(self, words: Tensor) -> Tensor:
+        if self.ids is None:
+            return words
+        choices = torch.arange(len(self.ids), device=words.device)
+        return choices.new_zeros(self.vocabulary).index_put_((self.ids,), choices)[words]
+
+    def words_of(self, choices: Tensor) -> Tensor:
+        return choices if self.ids is None else self.ids[choices]
 
 
-class MaskedWords(Objective):
+class MaskedWords(FusionObjective):
     name = head = "masked-words"
 
-    def new_head(self, fusion: FusionModel) -> nn.Module:
-        return WordHead(fusion)
+    def new_head(self, model: Model) -> nn.Module:
+        return WordHead(model)
 
     def start_head(self, network: Network, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:
-        head = network.heads[self.head]
+        head = word_head(network)
+        counts = np.bincount(np.concatenate(corpus.all_sentences()), minlength=head.vocabulary)
+        if head.ids is not None:
+            unknown, commonest = corpus.tokenizer.special.unknown, np.argsort(-counts, kind="stable")
+            ids = np.append(unknown, commonest[commonest != unknown])[: len(head.ids)]
+            head.ids.copy_(torch.from_numpy(ids))
+            counts = np.append(counts.sum() - counts[ids[1:]].sum(), counts[ids[1:]])
         if not pretrained and not self.settings.plain_start:
             # Adam would need tens of thousands of steps to move the biases this far.
-            counts = np.bincount(
-                np.concatenate(corpus.all_sentences()), minlength=network.fusion.architecture.vocabulary
-            )
             smoothed = torch.from_numpy(counts + 0.1)
             pretrained = {"bias": (smoothed / smoothed.sum()).log()}
         head.load_state_dict(head.state_dict() | pretrained)
@@ -66,7 +90,8 @@ class MaskedWords(Objective):
         return replace(hide_words(batch, chosen, shown), read_words=chosen[scored]), truth[scored]
 
     def loss(self, network: Network, encoded: Encoded, targets: Tensor) -> Tensor:
-        return F.cross_entropy(word_logits(network, encoded), targets, reduction="sum")
+        choices = word_head(network).choices_of(targets)
+        return F.cross_entropy(word_logits(network, encoded), choices, reduction="sum")
 
 
 def maskable(words: Words, special: SpecialIds) -> np.ndarray:
@@ -80,5 +105,9 @@ def hide_words(batch: Batch, chosen: np.ndarray, shown: np.ndarray | int) -> Bat
     return replace(batch, words=replace(batch.words, ids=ids), read_words=chosen)
 
 
+def word_head(network: Network) -> WordHead:
+    return cast(WordHead, network.heads[MaskedWords.head])
+
+
 def word_logits(network: Network, encoded: Encoded) -> Tensor:
-    return network.heads[MaskedWords.head](encoded.words, network.fusion.words.weight)
+    return word_head(network)(encoded.words, network.fusion)

@@ -6,25 +6,25 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from chiasm.encoders.corpus import Corpus, Pair
-from chiasm.models.base import FusionModel
+from chiasm.models.base import Model
 from chiasm.models.batch import Encoded
 from chiasm.models.network import Network
 from chiasm.nn.ridge import ridge
-from chiasm.objectives.base import Generators, Objective, SummaryHead
+from chiasm.objectives.base import FusionObjective, Generators, SummaryHead
 
 _PROBE_ROWS = 1600
 _LONGEST_PROBE = 12.0
 
 
-class Match(Objective):
+class Match(FusionObjective):
     name = head = "match"
 
-    def new_head(self, fusion: FusionModel) -> nn.Module:
-        return SummaryHead(fusion, 2)
+    def new_head(self, model: Model) -> nn.Module:
+        return SummaryHead(model, 2)
 
     def start_head(self, network: Network, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:
         """Fit the head to the untrained summaries. A random one stays at chance beside masked words."""
-        if self.settings.plain_start:
+        if self.settings.plain_start or "towers" in network.body.offers:  # Its fusion starts at random.
             return
         rng = np.random.default_rng(0)
         rows = rng.permutation(len(corpus))[:_PROBE_ROWS].tolist()

@@ -5,13 +5,17 @@ import shutil
 from pathlib import Path
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from chiasm.config import Settings
-from chiasm.encoders.regions import ExtractorConfig
+from chiasm.data.labels import LabelSet
+from chiasm.encoders.extractor import Extractor
+from chiasm.encoders.patches import TowerExtractor, TowersConfig
+from chiasm.encoders.regions import RegionExtractor, RegionsConfig
+from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import RunError, first_line
 from chiasm.files import replacing, write_json
 from chiasm.models import MODELS
@@ -28,29 +32,41 @@ class RunConfig(BaseModel, frozen=True, extra="forbid"):
     format_version: int = FORMAT_VERSION
     model: str
     architecture: Architecture
-    extractor: ExtractorConfig
+    extractor: RegionsConfig | TowersConfig = Field(discriminator="kind")
     task: str
     heads: list[str]  # Only those that this run trained.
-    labels: list[str]
+    labels: LabelSet
     sources: dict[str, str]  # Each role that training read, and from which column.
     always_filled: list[str]  # The inputs that no training row lacked.
     data_digest: str
     settings: Settings
 
     def new_task(self, name: str | None = None) -> Task:
-        return TASKS[name or self.task](self.settings, self.labels)
+        return TASKS[name or self.task](self.settings, self.labels, MODELS[self.model].offers)
 
-    def new_network(self, hardware: Hardware) -> Network:
+    def new_extractor(self, folder: Path, hardware: Hardware) -> Extractor:
+        if isinstance(self.extractor, TowersConfig):
+            return TowerExtractor(self.extractor, folder, hardware)
+        return RegionExtractor(self.extractor, folder, hardware)
+
+    def new_network(self, extractor: Extractor) -> Network:
         """With random weights, not yet moved to the device."""
-        fusion = MODELS[self.model](self.architecture)
-        heads = {objective.head: objective.new_head(fusion) for objective in self.new_task().objectives()}
-        return Network(fusion, heads, hardware)
+        network = self._assemble(extractor.hardware)
+        network.body.attach(extractor)
+        return network
 
-    def restore_network(self, weights: dict[str, Tensor], hardware: Hardware) -> Network:
+    def restore_network(self, weights: dict[str, Tensor], extractor: Extractor) -> Network:
         with torch.device("meta"):  # Drawing random weights would take longer than reading the real ones.
-            network = self.new_network(hardware)
+            network = self._assemble(extractor.hardware)
         network.load_state_dict(weights, assign=True)
-        return network.to(hardware.device)
+        network.body.attach(extractor)
+        return network.to(extractor.hardware.device)
+
+    def _assemble(self, hardware: Hardware) -> Network:
+        body = MODELS[self.model](self.architecture)
+        return Network(
+            body, {each.head: each.new_head(body) for each in self.new_task().objectives()}, hardware
+        )
 
 
 class RunFolder:
@@ -93,6 +109,9 @@ class RunFolder:
 
     def write_config(self, config: RunConfig) -> None:
         write_json(self.config, config.model_dump(mode="json"))
+
+    def read_tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.tokenizer)
 
     def read_weights(self) -> dict[str, Tensor]:
         if not self.weights.is_file():

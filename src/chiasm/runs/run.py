@@ -1,16 +1,17 @@
 """A trained run in use."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from chiasm.config import HardwareSettings, PathLike, TableSettings, read_settings
+from chiasm.config import HardwareSettings, PathLike, TableSettings, flag, read_settings
 from chiasm.console import log
 from chiasm.data import photos
 from chiasm.data.columns import INPUT_ROLES, Needs
+from chiasm.data.labels import LabelSet
 from chiasm.data.rows import (
     Row,
     count_seen,
@@ -22,16 +23,17 @@ from chiasm.data.rows import (
 )
 from chiasm.data.splits import assign_splits, select_split
 from chiasm.data.tables import Data
-from chiasm.encoders.cache import RegionCache, RegionMemory
-from chiasm.encoders.corpus import Corpus, report_text_losses
-from chiasm.encoders.regions import RegionExtractor
+from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import DataError, RunError, SettingsError, first_line, listing, suggest
+from chiasm.models import MODELS
 from chiasm.models.network import Network
 from chiasm.nn.hardware import choose_hardware
+from chiasm.runs import embedding
 from chiasm.runs.folder import RunFolder
 from chiasm.tasks import find_task
-from chiasm.tasks.base import Prediction, Task
+from chiasm.tasks.base import Task
 
 
 class Run:
@@ -42,7 +44,7 @@ class Run:
         self.folder = RunFolder(self.path)
         self.config = self.folder.read_config()
         self.hardware = choose_hardware(settings)
-        self.extractor = RegionExtractor(self.config.extractor, self.folder.extractor, self.hardware)
+        self.extractor = self.config.new_extractor(self.folder.extractor, self.hardware)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, model={self.config.model!r}, task={self.config.task!r})"
@@ -52,13 +54,13 @@ class Run:
         """A plain `torch.nn.Module`, with the best checkpoint's weights."""
         weights = self.folder.read_weights()
         try:
-            return self.config.restore_network(weights, self.hardware).eval()
+            return self.config.restore_network(weights, self.extractor).eval()
         except RuntimeError as error:
             raise RunError(f"{self.folder.weights} does not fit its config: {first_line(error)}") from error
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder.tokenizer)
+        return self.folder.read_tokenizer()
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -72,6 +74,8 @@ class Run:
         task: str | None = None,
         split: str | None = None,
         max_photos: int | None = None,
+        candidates: int | None = None,
+        labels: Sequence[str] | None = None,
         score_unknown_labels: bool = False,
         **settings: Any,
     ) -> dict[str, float]:
@@ -79,27 +83,28 @@ class Run:
 
         `split` defaults to `test`, else `val`, else all rows, by what the data marks.
         """
-        chosen, reading = self._task(task), read_settings(TableSettings, settings)
-        if max_photos is not None and max_photos < 1:
-            raise SettingsError("--max-photos must be at least 1.")
-        rows = self._read(data, chosen, reading, with_targets=True, split=split)
+        reading = self._reading(settings)
+        for name, count in ("max_photos", max_photos), ("candidates", candidates):
+            if count is not None and count < 1:
+                raise SettingsError(f"{flag(name)} must be at least 1.")
+        run, chosen = self._for(task, labels, data, reading)
+        if candidates:
+            chosen.settings = chosen.settings.model_copy(update={"candidates": candidates})
+        rows = run._read(data, chosen, run._needs(chosen, with_targets=True), reading, split)
         if max_photos:
             first = {picture.digest for picture in distinct_pictures(rows)[:max_photos]}
             rows = [row for row in rows if all(picture.digest in first for picture in row.example.pictures)]
         refuse_if_too_bad(rows)
-        if chosen.labels and not score_unknown_labels:
+        if chosen.labels.names and not score_unknown_labels:
             _refuse_unknown_labels(rows, chosen.labels)
-        model, cache = self.model, RegionCache(self.extractor)
-        good, bad = leave_out_bad(cache.fill(rows))
-        corpus = Corpus(good, self.tokenizer, cache)
-        if seen := count_seen(good, self.folder.read_trained_inputs()):
+        rows, corpus, cut = run._extract(rows, shared=True)
+        if seen := count_seen(corpus.rows, self._trained_inputs()):
             log.warning(
-                f"{seen:,} of these {len(good):,} rows were trained on, or their photos were, which "
+                f"{seen:,} of these {len(corpus):,} rows were trained on, or their photos were, which "
                 "flatters the scores. `--split val` takes the rows that training held out."
             )
-        cut = report_text_losses(corpus, self.config.architecture.max_text_tokens)
-        counts = {"rows": len(good), "skipped_rows": len(bad), "cut_rows": cut, "rows_seen_in_training": seen}
-        return chosen.evaluate(model, corpus) | counts
+        counts = {"rows": len(corpus), "skipped_rows": len(rows) - len(corpus), "cut_rows": cut}
+        return chosen.evaluate(run.model, corpus) | counts | {"rows_seen_in_training": seen}
 
     def predict(
         self,
@@ -109,35 +114,68 @@ class Run:
         text: str | None = None,
         table: Mapping[str, Any] | None = None,
         task: str | None = None,
+        labels: Sequence[str] | None = None,
         split: str | None = None,
         **settings: Any,
     ) -> Any:
         """One prediction for `image`, `text` and `table`; or a list, one for each row of `data`.
 
         An image is a path, bytes, a PIL image or an array. A row of `data` that cannot be read
-        keeps its place in the list, with an `error`.
+        keeps its place in the list, with an `error`. `labels` are a zero-shot model's classes.
         """
-        chosen = self._task(task or find_task(self.config.task).predicts_as)
-        reading = read_settings(TableSettings, settings)
-        inputs = {"image": image, "text": text, "table": table}
-        given = {role: value for role, value in inputs.items() if value is not None}
-        if (data is None) == (not given):
-            raise SettingsError("Give either data, or one input's --image and --text.")
-        if data is None:
-            return self._predict_one(chosen, given)
-        rows = self._read(data, chosen, reading, with_targets=False, split=split or "all")
-        model, cache = self.model, RegionCache(self.extractor)
-        rows = cache.fill(rows)
-        corpus = Corpus(leave_out_bad(rows)[0], self.tokenizer, cache)
-        report_text_losses(corpus, self.config.architecture.max_text_tokens)
-        answers = iter(chosen.predict(model, corpus))
+        reading, given = self._reading(settings), _one_or_the_other(data, image=image, text=text, table=table)
+        run, chosen = self._for(task or find_task(self.config.task).predicts_as, labels, data, reading)
+        needs = run._needs(chosen, with_targets=False)
+        if given:
+            corpus = run._extract([_one_row(given, needs)], shared=False)[1]
+            return chosen.predict(run.model, corpus)[0]
+        rows, corpus, _ = run._extract(run._read(data, chosen, needs, reading, split or "all"), shared=True)
+        answers = iter(chosen.predict(run.model, corpus))
         return [_heading(row) | ({"error": row.complaint} if row.fault else next(answers)) for row in rows]
 
+    def embed(
+        self,
+        data: Data = None,
+        *,
+        image: Any = None,
+        text: str | None = None,
+        table: Mapping[str, Any] | None = None,
+        of: str = "joint",
+        split: str | None = None,
+        **settings: Any,
+    ) -> Any:
+        """A unit vector `of` the image, the text or both (joint), as a NumPy array.
+
+        For `data`, a list with each row's `id` and `vector`, or its `error`.
+        """
+        reading, given = self._reading(settings), _one_or_the_other(data, image=image, text=text, table=table)
+        needs = embedding.needs_of(of)
+        if "towers" not in MODELS[self.config.model].offers:  # It knows only what it was trained on.
+            needs = Needs(
+                needs.required, tuple(role for role in needs.optional if role in self.config.sources)
+            )
+        if given:
+            rows = [_one_row(given, needs)]
+        else:
+            rows = self._read(data, self.config.new_task(), needs, reading, split or "all")
+        embedding.require_vectors(self.model, of)
+        rows, corpus, _ = self._extract(rows, shared=not given)
+        vectors = iter(embedding.embed_rows(self.model, corpus, of))
+        if given:
+            return next(vectors)
+        return [
+            {"id": row.id}
+            | ({"vector": None, "error": row.complaint} if row.fault else {"vector": next(vectors)})
+            for row in rows
+        ]
+
     def regions(self, image: Any) -> list[dict[str, Any]]:
-        """What the model looks at in a photo: boxes in pixels and tags, the whole image first."""
-        row, memory = self._one_row({"image": image}, Needs(required=("image",)))
+        """What the model looks at in a photo: boxes in pixels, of regions with their tags or of patches."""
+        [row], corpus, _ = self._extract(
+            [_one_row({"image": image}, Needs(required=("image",)))], shared=False
+        )
         picture = row.example.pictures[0]
-        regions, size = memory[picture.digest], photos.decode(picture.source).size
+        regions, size = corpus.store.photo(picture.digest), photos.decode(picture.source).size
         names = self.extractor.class_names
         return [
             {
@@ -147,60 +185,82 @@ class Run:
             for box, each in zip(regions.boxes, regions.classes, strict=True)
         ]
 
-    def _predict_one(self, task: Task, given: dict[str, Any]) -> Prediction:
-        needs = self._needs(task, with_targets=False)
-        reads = [*needs.required, *needs.optional]
-        if unread := [role for role in given if role not in reads]:
-            raise DataError(f"This run was trained without {unread[0]}; it reads only {' and '.join(reads)}.")
-        if lacking := [role for role in needs.required if role not in given]:
-            raise DataError(f"This run needs {' and '.join(needs.required)}, but got no {lacking[0]}.")
-        model = self.model
-        row, memory = self._one_row(dict.fromkeys(reads) | given, needs)
-        corpus = Corpus([row], self.tokenizer, memory)
-        report_text_losses(corpus, self.config.architecture.max_text_tokens)
-        return task.predict(model, corpus)[0]
+    def _trained_inputs(self) -> set[str]:
+        return self.folder.read_trained_inputs()
 
-    def _one_row(self, given: dict[str, Any], needs: Needs) -> tuple[Row, RegionMemory]:
-        """A photo given on its own is not written to the cache."""
-        memory = RegionMemory(self.extractor)
-        [row] = memory.fill(read_rows([given], needs, TableSettings()).all)
-        if row.fault:
-            raise DataError(f"Cannot use the input: {row.fault}.")
-        return row, memory
+    def _reading(self, given: Mapping[str, Any]) -> TableSettings:
+        return read_settings(TableSettings, given).with_defaults(separator=self.config.settings.separator)
 
-    def _task(self, name: str | None) -> Task:
-        task = self.config.new_task(find_task(name or self.config.task).name)
-        heads = [objective.head for objective in task.objectives()]
-        if not heads or not set(heads) <= set(self.config.heads):
-            command = f"finetune DATA --task {task.name}" if task.name != "pretrain" else "pretrain DATA"
+    def _for(
+        self, task: str | None, labels: Sequence[str] | None, data: Data, reading: TableSettings
+    ) -> "tuple[Run, Task]":
+        """The run that answers this request, and its task."""
+        chosen = self.config.new_task(find_task(task or self.config.task).name)
+        if labels:
+            raise SettingsError("--labels is for classifying zero-shot, with a hub id in place of the run.")
+        if not any(objective.head in self.config.heads for objective in chosen.objectives()):
+            command = f"finetune DATA --task {chosen.name}" if chosen.name != "pretrain" else "pretrain DATA"
             raise RunError(
-                f"{self.path} never trained a head for {task.name}; it has: {listing(self.config.heads)}. "
+                f"{self.path} never trained a head for {chosen.name}; it has: {listing(self.config.heads)}. "
                 f"Train one with `chiasm {command} --model {self.path} --out NEW`."
             )
-        return task
+        return self, chosen
 
     def _needs(self, task: Task, with_targets: bool) -> Needs:
         """The inputs that training read. One that it never saw missing may not be missing now."""
         required = [role for role in task.needs.required if with_targets or role in INPUT_ROLES]
         read = [role for role in task.needs.optional if role in self.config.sources]
+        relied_on = () if task.hides_inputs else self.config.always_filled
         return Needs(
-            (*required, *(role for role in read if role in self.config.always_filled)),
-            tuple(role for role in read if role not in self.config.always_filled),
+            (*required, *(role for role in read if role in relied_on)),
+            tuple(role for role in read if role not in relied_on),
             every_column=True,
         )
 
     def _read(
-        self, data: Data, task: Task, settings: TableSettings, with_targets: bool, split: str | None
+        self, data: Data, task: Task, needs: Needs, reading: TableSettings, split: str | None
     ) -> list[Row]:
         trained = self.config.settings
+        rows = read_rows(data, needs, reading, trained.column).all
 
         def as_trained() -> list[Row]:
             """Only this needs the groups, and the labels even when predicting."""
-            table = read_rows(data, self._needs(task, True), settings, trained.column, trained.group_by)
-            return assign_splits(table.all, trained)
+            if (whole := self._needs(task, with_targets=True)) == needs and not trained.group_by:
+                return assign_splits(rows, trained)
+            split_rows = assign_splits(
+                read_rows(data, whole, reading, trained.column, trained.group_by).all, trained
+            )
+            return [replace(row, split=other.split) for row, other in zip(rows, split_rows, strict=True)]
 
-        rows = read_rows(data, self._needs(task, with_targets), settings, trained.column).all
         return select_split(rows, split, as_trained)
+
+    def _extract(self, rows: Sequence[Row], shared: bool) -> tuple[list[Row], Corpus, int]:
+        """The rows with the faults that extraction found, the good ones as a corpus, and how many are cut.
+
+        An input given on its own is not `shared`: it is not written to the cache.
+        """
+        model, store = self.model, Store(self.extractor, shared)
+        rows = store.fill(rows)
+        if not shared and rows[0].fault:
+            raise DataError(f"Cannot use the input: {rows[0].fault}.")
+        corpus = Corpus(leave_out_bad(rows)[0], self.tokenizer, store).extracted()
+        return rows, corpus, model.report_text_losses(corpus)
+
+
+def _one_or_the_other(data: Data, **inputs: Any) -> dict[str, Any]:
+    given = {role: value for role, value in inputs.items() if value is not None}
+    if (data is None) == (not given):
+        raise SettingsError("Give either data, or one input's --image and --text.")
+    return given
+
+
+def _one_row(given: dict[str, Any], needs: Needs) -> Row:
+    reads = [*needs.required, *needs.optional]
+    if unread := [role for role in given if role not in reads]:
+        raise DataError(f"Cannot use the {unread[0]}: this reads only {' and '.join(reads)}.")
+    if lacking := [role for role in needs.required if role not in given]:
+        raise DataError(f"This run needs {' and '.join(needs.required)}, but got no {lacking[0]}.")
+    return read_rows([dict.fromkeys(reads) | given], needs, TableSettings()).all[0]
 
 
 def _heading(row: Row) -> dict[str, str]:
@@ -210,36 +270,12 @@ def _heading(row: Row) -> dict[str, str]:
     return {name: cell for name, cell in cells.items() if cell}
 
 
-def _refuse_unknown_labels(rows: Sequence[Row], labels: Sequence[str]) -> None:
-    known = set(labels)
-    if unknown := [row for row in rows if not row.fault and row.label not in known]:
-        first, counts = unknown[0], Counter(row.label for row in unknown)
+def _refuse_unknown_labels(rows: Sequence[Row], labels: LabelSet) -> None:
+    if strange := [row for row in rows if not row.fault and labels.unknown([row])]:
+        unknown = labels.unknown(strange)
+        first = next(iter(unknown))
         raise DataError(
-            f"{first.place}: the run was not trained on the label {first.label!r}. "
-            f"{suggest(first.label, labels)} "
-            f"Rows with unknown labels: {len(unknown):,} ({listing(counts, 5)}). "
+            f"{strange[0].place}: the model does not have the label {first!r}. {suggest(first, labels.names)} "
+            f"Rows with unknown labels: {len(strange):,} ({listing(unknown, 5)}). "
             "To count them as wrong answers, pass --score-unknown-labels."
         )
-
-
-def load(run: PathLike, **settings: Any) -> Run:
-    """Open a run folder. Takes `device` and `precision`."""
-    return Run(run, read_settings(HardwareSettings, settings))
-
-
-def evaluate(run: Run | PathLike, data: Data, **options: Any) -> dict[str, float]:
-    """`load(run).evaluate(data)`, with the options of both."""
-    return _opened(run, options).evaluate(data, **options)
-
-
-def predict(run: Run | PathLike, data: Data = None, **options: Any) -> Any:
-    """`load(run).predict(data)`, with the options of both."""
-    return _opened(run, options).predict(data, **options)
-
-
-def _opened(run: Run | PathLike, options: dict[str, Any]) -> Run:
-    """Takes the hardware settings out of `options`."""
-    hardware = {name: options.pop(name) for name in HardwareSettings.model_fields if name in options}
-    if isinstance(run, Run):
-        return load(run.path, **hardware) if hardware else run
-    return load(run, **hardware)

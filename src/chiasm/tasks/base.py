@@ -2,18 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from chiasm.config import TrainingSettings
 from chiasm.data.columns import Needs
+from chiasm.data.labels import LabelSet
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus
 from chiasm.errors import SettingsError
+from chiasm.models.base import Branch
 from chiasm.models.network import Network
 from chiasm.objectives.base import Objective
 
 Prediction = dict[str, Any]  # Ready for JSON, and always with a `confidence`.
+Scores = dict[str, float]
 
 _EXHIBITS_OF_EACH_KIND = 8
 
@@ -30,9 +33,10 @@ class Exhibit:
 
 @dataclass(frozen=True)
 class Assessment:
-    scores: dict[str, float]
-    merit: list[float]  # The checkpoint with the greatest is kept.
+    scores: Scores
+    merit: float  # The checkpoint with the greatest is kept.
     exhibits: list[Exhibit]
+    parts: dict[str, Scores] = field(default_factory=dict)  # What less than the whole would score.
 
 
 class Task(ABC):
@@ -40,29 +44,47 @@ class Task(ABC):
     needs: ClassVar[Needs]
     predicts_as: ClassVar[str | None] = None  # another task's name, when this one has no answers of its own
     text_describes_photo: ClassVar[bool] = False
+    guarded_scores: ClassVar[tuple[str, ...]] = ()  # No checkpoint with one below the start's is kept.
     validation_note: ClassVar[str]  # what the report says of the validation scores
     most_validation_rows: ClassVar[int]
-    validation_passes: ClassVar[int]  # forward passes for each validation row
 
-    def __init__(self, settings: TrainingSettings, labels: Sequence[str]) -> None:
-        self.settings, self.labels = settings, labels
+    def __init__(self, settings: TrainingSettings, labels: LabelSet, offers: frozenset[Branch]) -> None:
+        self.settings, self.labels, self.offers = settings, labels, offers
 
     @classmethod
-    def labels_in(cls, rows: Sequence[Row]) -> list[str]:
-        return []
+    def labels_in(cls, rows: Sequence[Row]) -> LabelSet:
+        return LabelSet()
 
     @classmethod
     def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
         """Refuse, before any model loads, rows that the task could learn nothing from."""
 
-    @abstractmethod
-    def objectives(self) -> list[Objective]: ...
+    @property
+    def hides_inputs(self) -> bool:
+        """Whether training hides a photo or a text now and then, so that the model can do without either."""
+        return False
 
     @abstractmethod
-    def validate(self, network: Network, corpus: Corpus) -> Assessment:
-        """A measure that is cheap enough to take during training."""
+    def all_objectives(self) -> list[Objective]: ...
 
-    def evaluate(self, network: Network, corpus: Corpus) -> dict[str, float]:
+    def objectives(self) -> list[Objective]:
+        """Those for the branches that the model has."""
+        return [each for each in self.all_objectives() if each.needs in self.offers]
+
+    @property
+    @abstractmethod
+    def validation_passes(self) -> int:
+        """Through the fusion layers, for each validation row."""
+
+    def fit(self, network: Network, training: Corpus, validation: Corpus) -> bool:
+        """Between the start and the first step: solve what needs no steps. Returns whether anything did."""
+        return False
+
+    @abstractmethod
+    def validate(self, network: Network, corpus: Corpus, tune: bool = False) -> Assessment:
+        """With `tune`, first set the network's blend to what suits these rows."""
+
+    def evaluate(self, network: Network, corpus: Corpus) -> Scores:
         return self.validate(network, corpus).scores
 
     def predict(self, network: Network, corpus: Corpus) -> list[Prediction]:

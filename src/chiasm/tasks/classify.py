@@ -1,111 +1,213 @@
-"""One label for each row, from any of its photos, text and table fields."""
+"""A row's label or labels, from any of its photos, text and table fields."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
 from chiasm.config import TrainingSettings
 from chiasm.console import log
 from chiasm.data.columns import INPUT_ROLES, Needs
+from chiasm.data.labels import LabelSet
 from chiasm.data.rows import Row
-from chiasm.encoders.corpus import Corpus, Pair, sentences_of
+from chiasm.encoders.corpus import Corpus, Hidden, sentences_of
 from chiasm.errors import DataError
-from chiasm.metrics.classification import accuracy, macro_f1
-from chiasm.models.base import FusionModel
-from chiasm.models.batch import Encoded
+from chiasm.metrics.classification import accuracy, calibration_error, macro_f1, micro_f1
 from chiasm.models.network import Network
-from chiasm.objectives.base import Generators, Objective, SummaryHead
-from chiasm.tasks.base import Assessment, Exhibit, Prediction, Task, some_of_each
+from chiasm.models.space import Vectors
+from chiasm.nn.calibration import calibrate
+from chiasm.objectives.base import Objective
+from chiasm.objectives.labels import SummaryLabels, VectorLabels
+from chiasm.tasks.base import Assessment, Exhibit, Prediction, Scores, Task, some_of_each
 
 _LABELS_IN_PREDICTION = 10
-
-
-class Labels(Objective):
-    name = head = "classify"
-
-    def new_head(self, fusion: FusionModel) -> nn.Module:
-        return SummaryHead(fusion, len(self.labels))
-
-    @cached_property
-    def numbers(self) -> dict[str, int]:
-        return {label: number for number, label in enumerate(self.labels)}
-
-    def pair(self, pairs: list[Pair], corpus: Corpus, rngs: Generators) -> tuple[list[Pair], np.ndarray]:
-        return pairs, np.array([self.numbers[corpus.rows[pair.text].label] for pair in pairs], np.int64)
-
-    def loss(self, network: Network, encoded: Encoded, targets: Tensor) -> Tensor:
-        return F.cross_entropy(network.heads[self.head](encoded), targets, reduction="sum")
+_BALANCES = (0.0, 0.25, 0.5, 1.0)
+_SEPARATORS = "|;,，；、"
 
 
 class Classify(Task):
     name = "classify"
     needs = Needs(required=("label",), optional=INPUT_ROLES)
-    validation_note = "The checkpoint with the best accuracy is kept; the loss breaks ties."
+    guarded_scores = ("accuracy",)
+    validation_note = (
+        "The blend and the checkpoint with the best accuracy, macro-F1 and loss together are kept."
+    )
     most_validation_rows = 4000
-    validation_passes = 1
 
     @classmethod
-    def labels_in(cls, rows: Sequence[Row]) -> list[str]:
-        return sorted({row.label for row in rows})
+    def labels_in(cls, rows: Sequence[Row]) -> LabelSet:
+        return LabelSet.of(rows)
 
     @classmethod
     def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
-        if len(labels := cls.labels_in(rows)) < 2:
-            raise DataError(
-                f"Every training row has the label {labels[0]!r}. A classifier needs two or more."
-            )
-        spellings: dict[str, str] = {}
-        for label in labels:
+        if len({row.labels for row in rows}) < 2:
+            same = ", ".join(map(repr, rows[0].labels)) or "[]"
+            raise DataError(f"Every training row has the label {same}. A classifier needs two or more.")
+        names, spellings = cls.labels_in(rows).names, dict[str, str]()
+        for label in names:
             if (
                 other := spellings.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)
             ) != label:
                 log.warning(f"The labels {other!r} and {label!r} look alike, but count as two classes.")
+        known = set(names)
+        for label in names:
+            if (mark := re.search(f"[{_SEPARATORS}]", label)) and label[: mark.start()].strip() in known:
+                log.warning(f"{label!r} counts as one label. If it is several, pass --separator '{mark[0]}'.")
+                break
 
-    def objectives(self) -> list[Objective]:
-        return [Labels(self.settings, self.labels)]
+    @property
+    def hides_inputs(self) -> bool:
+        return "towers" in self.offers  # The models that read regions train as they were published.
 
-    def validate(self, network: Network, corpus: Corpus) -> Assessment:
-        chances = self._chances(network, corpus)
-        confidence, guesses = chances.max(1)
-        predicted = np.array(self.labels)[guesses.numpy()]
-        truth = np.array([row.label for row in corpus.rows])
-        numbers = Labels(self.settings, self.labels).numbers
-        known = [(index, numbers[row.label]) for index, row in enumerate(corpus.rows) if row.label in numbers]
-        scores = {"accuracy": accuracy(truth, predicted), "macro_f1": macro_f1(truth, predicted)}
-        rows, columns = torch.tensor(known, dtype=torch.long).view(-1, 2).T
-        loss = -float(chances[rows, columns].clamp(min=1e-30).log().sum()) / len(corpus)
-        right = (truth == predicted).tolist()
-        exhibits = [
-            Exhibit(
-                right[row],
-                " | ".join(filter(None, sentences_of(corpus.rows[row].example))),
-                [(digest, "") for digest in corpus.digests[row]],
-                [
-                    ("Label", corpus.rows[row].label),
-                    ("Predicted", f"{predicted[row]} ({confidence[row]:.0%})"),
-                ],
-            )
-            for row in some_of_each(right, corpus)
+    def all_objectives(self) -> list[Objective]:
+        return [kind(self.settings, self.labels, self.hides_inputs) for kind in (VectorLabels, SummaryLabels)]
+
+    @property
+    def validation_passes(self) -> int:
+        return 3
+
+    def fit(self, network: Network, training: Corpus, validation: Corpus) -> bool:
+        if "towers" in self.offers:
+            VectorLabels(self.settings, self.labels).fit(network, training, validation)
+        return "towers" in self.offers
+
+    def validate(self, network: Network, corpus: Corpus, tune: bool = False) -> Assessment:
+        truth = self.labels.matrix(corpus.rows)
+        if tune:
+            logits, vectors = self._tune(network, corpus, truth)
+        else:
+            logits = self._logits(network, corpus, vectors := self._vectors(network, corpus))
+        scores, parts = self._scores(network, logits, truth), {}
+        if any(corpus.digests) and corpus.texts_to_extract():
+            for name, hidden in ("text_only", "image"), ("image_only", "text"):
+                partial = self._logits(network, corpus, vectors, hidden)  # type: ignore[arg-type]
+                parts[name] = self._scores(network, partial, truth)
+        chances = self._chances(logits).double()
+        known = torch.from_numpy(truth[:, : chances.shape[1]])
+        of_truth = chances.where(known, 1 - chances if self.labels.several else 1)
+        loss = -float(of_truth.clamp(min=1e-6).log().sum()) / max(int(known.sum()), 1)
+        answers = self._answers(network, logits)
+        right = [
+            _as_tuple(answer["label"]) == row.labels for answer, row in zip(answers, corpus.rows, strict=True)
         ]
-        return Assessment(scores, [scores["accuracy"], -loss], exhibits)
+        exhibits = [_exhibit(corpus, row, answers[row], right[row]) for row in some_of_each(right, corpus)]
+        return Assessment(scores, _decided_merit(scores) - loss, exhibits, parts)
+
+    def evaluate(self, network: Network, corpus: Corpus) -> Scores:
+        logits = self._logits(network, corpus, self._vectors(network, corpus))
+        return self._scores(network, logits, self.labels.matrix(corpus.rows))
 
     def predict(self, network: Network, corpus: Corpus) -> list[Prediction]:
-        top = self._chances(network, corpus).topk(min(_LABELS_IN_PREDICTION, len(self.labels)))
-        return [
-            {
-                "label": self.labels[numbers[0]],
-                "confidence": chances[0],
-                "top": [
-                    {"label": self.labels[n], "confidence": c} for n, c in zip(numbers, chances, strict=True)
-                ],
-            }
-            for chances, numbers in zip(top.values.tolist(), top.indices.tolist(), strict=True)
-        ]
+        return self._answers(network, self._logits(network, corpus, self._vectors(network, corpus)))
 
-    def _chances(self, network: Network, corpus: Corpus) -> Tensor:
-        return network.read(network.heads[Labels.head], corpus, corpus.own_pairs(), len(corpus)).softmax(1)
+    def _tune(self, network: Network, corpus: Corpus, truth: np.ndarray) -> tuple[Tensor, Vectors | None]:
+        """In turn: the share of the towers' training, the branches' weights, and the lift for rare classes."""
+        space, blend, exclusive = network.body.space, network.blend, not self.labels.several
+        known = torch.from_numpy(truth[:, : len(self.labels.names)])
+        fused = {"fusion": _by_fusion(network, corpus)} if "fusion" in self.offers else {}
+        tried = []
+        for share in space.shares:
+            space.share.fill_(share)
+            vectors = self._vectors(network, corpus)
+            branches = fused | ({"towers": _by_towers(network, vectors)} if vectors else {})
+            stacked = torch.stack(list(branches.values()), 2)
+            tried.append((calibrate(stacked, known, exclusive), share, stacked, vectors))
+        fitted, share, stacked, vectors = min(tried, key=lambda each: each[0].loss)
+        space.share.fill_(share)
+        logits = stacked @ torch.tensor(fitted.weights) + fitted.shift
+
+        def merit(balance: float) -> float:
+            blend.set(balance=balance)
+            return _decided_merit(self._scores(network, logits + self._lift(balance) * exclusive, truth))
+
+        balance, scale = max(_BALANCES, key=merit), 1.0
+        if exclusive and balance:  # The lift is part of the logits, so their chances need setting anew.
+            logits = logits + self._lift(balance)
+            [scale] = calibrate(logits[..., None], known, exclusive).weights
+        weights = {name: scale * weight for name, weight in zip(branches, fitted.weights, strict=True)}
+        blend.set(**weights, shift=fitted.shift, balance=balance * scale)
+        return scale * logits, vectors
+
+    def _vectors(self, network: Network, corpus: Corpus) -> Vectors | None:
+        return network.vectors(corpus) if "towers" in self.offers else None
+
+    def _logits(
+        self, network: Network, corpus: Corpus, vectors: Vectors | None, hidden: Hidden = ""
+    ) -> Tensor:
+        blend = network.blend
+        lift = self._lift(0.0 if self.labels.several else float(blend.balance))
+        logits = (lift + float(blend.shift)).repeat(len(corpus), 1)
+        if vectors:
+            logits += float(blend.towers) * _by_towers(network, vectors.without([hidden] * len(corpus)))
+        if blend.fusion:
+            logits += float(blend.fusion) * _by_fusion(network, corpus, hidden)
+        return logits
+
+    def _lift(self, balance: float) -> Tensor:
+        """[classes] to add to the logits, more for rare ones (Menon et al., 2021, arXiv:2007.07314)."""
+        shares = torch.tensor(self.labels.shares)
+        return -balance * (shares.logit(1e-6).clamp(max=0) if self.labels.several else shares.log())
+
+    def _chances(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.labels.several else logits.softmax(1)
+
+    def _decide(self, network: Network, logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """[N, classes] of bool, and [N] chances that a row's answer is wholly right."""
+        chances = self._chances(logits).double().numpy()
+        if not self.labels.several:
+            return np.arange(logits.shape[1]) == chances.argmax(1)[:, None], chances.max(1)
+        # Here the lift lowers a rare label's threshold, and leaves its chance as it is.
+        chosen = (logits + self._lift(float(network.blend.balance)) > 0).numpy()
+        return chosen, np.where(chosen, chances, 1 - chances).prod(1)
+
+    def _scores(self, network: Network, logits: Tensor, truth: np.ndarray) -> Scores:
+        chosen, confidence = self._decide(network, logits)
+        chosen = np.pad(chosen, [(0, 0), (0, truth.shape[1] - chosen.shape[1])])
+        scores = {"accuracy": accuracy(truth, chosen), "macro_f1": macro_f1(truth, chosen)}
+        if self.labels.several:
+            scores["micro_f1"] = micro_f1(truth, chosen)
+        return scores | {"calibration_error": calibration_error(confidence, (truth == chosen).all(1))}
+
+    def _answers(self, network: Network, logits: Tensor) -> list[Prediction]:
+        names, (chosen, confidence) = self.labels.names, self._decide(network, logits)
+        top = self._chances(logits).topk(min(_LABELS_IN_PREDICTION, len(names)))
+        answers = []
+        for marks, sure, chances, numbers in zip(
+            chosen, confidence.tolist(), top.values.tolist(), top.indices.tolist(), strict=True
+        ):
+            labels = [names[number] for number in np.flatnonzero(marks)]
+            ranked = [{"label": names[n], "confidence": c} for n, c in zip(numbers, chances, strict=True)]
+            answers.append(
+                {"label": labels if self.labels.several else labels[0], "confidence": sure, "top": ranked}
+            )
+        return answers
+
+
+@torch.no_grad()
+def _by_towers(network: Network, vectors: Vectors) -> Tensor:
+    return network.heads[VectorLabels.head](vectors).cpu()
+
+
+def _by_fusion(network: Network, corpus: Corpus, hidden: Hidden = "") -> Tensor:
+    return network.read_by_photo(network.heads[SummaryLabels.head], corpus, corpus.own_pairs(hidden))
+
+
+def _decided_merit(scores: Scores) -> float:
+    return (scores["accuracy"] + scores["macro_f1"]) / 100
+
+
+def _as_tuple(label: str | list[str]) -> tuple[str, ...]:
+    return (label,) if isinstance(label, str) else tuple(label)
+
+
+def _exhibit(corpus: Corpus, row: int, answer: Prediction, right: bool) -> Exhibit:
+    predicted = f"{', '.join(_as_tuple(answer['label'])) or 'none'} ({answer['confidence']:.0%})"
+    return Exhibit(
+        right,
+        " | ".join(filter(None, sentences_of(corpus.rows[row].example))),
+        [(digest, "") for digest in corpus.digests[row]],
+        [("Label", ", ".join(corpus.rows[row].labels) or "none"), ("Predicted", predicted)],
+    )

@@ -12,13 +12,15 @@ from chiasm.console import progress
 from chiasm.data.columns import Needs
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus, Pair
-from chiasm.errors import DataError, SettingsError, suggest
+from chiasm.errors import DataError, SettingsError, listing, suggest
 from chiasm.metrics.classification import accuracy
+from chiasm.models import MODELS
 from chiasm.models.network import Network
 from chiasm.nn.packing import owners_of, starts_of, to_device
 from chiasm.objectives import OBJECTIVES
-from chiasm.objectives.base import Objective, prepare_lesson
-from chiasm.objectives.masked_words import MaskedWords, hide_words, maskable, word_logits
+from chiasm.objectives.base import FusionObjective, Objective, prepare_lesson
+from chiasm.objectives.contrast import Contrast
+from chiasm.objectives.masked_words import hide_words, maskable, word_head, word_logits
 from chiasm.objectives.match import Match, TwoCaptionMatch
 from chiasm.tasks.base import Assessment, Exhibit, Task, some_of_each
 from chiasm.tasks.retrieval import Retrieval, require_variety
@@ -36,17 +38,30 @@ def check_objectives(names: Sequence[str]) -> None:
         raise SettingsError("Name each objective once, and at most one kind of match.")
 
 
+def require_fit(names: Sequence[str], model: str) -> None:
+    for name in names:
+        if (needs := OBJECTIVES[name].needs) not in MODELS[model].offers:
+            fitting = [each for each, kind in OBJECTIVES.items() if kind.needs in MODELS[model].offers]
+            raise SettingsError(
+                f"{name} needs a model with {needs}. {model} can train on: {listing(fitting)}."
+            )
+
+
 class Pretraining(Task):
     name = "pretrain"
     needs = Needs(required=("image", "text"))
     predicts_as = Retrieval.name
     validation_note = (
         "Image gain is the perplexity of hidden words with another row's photo, divided by that with their "
-        "own. At 1 the model ignores the picture. The checkpoint with the lowest loss is kept."
+        "own. At 1 the model ignores the picture. The checkpoint that does best over all objectives is kept."
     )
     text_describes_photo = True
     most_validation_rows = 2000
-    validation_passes = 3
+
+    @property
+    def validation_passes(self) -> int:
+        ranks = {Contrast.name, Match.name} <= set(self.settings.objectives or ())
+        return 3 + ranks * self.settings.candidates
 
     @classmethod
     def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
@@ -56,27 +71,29 @@ class Pretraining(Task):
             if len(captions) < 1.5 * len({caption[:-1] for caption in captions}):
                 raise DataError(f"{TwoCaptionMatch.name} needs several captions for each photo. Use match.")
 
-    def objectives(self) -> list[Objective]:
+    def all_objectives(self) -> list[Objective]:
         return [OBJECTIVES[name](self.settings, self.labels) for name in self.settings.objectives or ()]
 
-    def validate(self, network: Network, corpus: Corpus) -> Assessment:
+    def validate(self, network: Network, corpus: Corpus, tune: bool = False) -> Assessment:
         with network.inferring():
-            parts = [
-                _gauge_words(network, corpus)
-                if isinstance(each, MaskedWords)
-                else _gauge_match(network, corpus, each)
-                for each in self.objectives()
-            ]
+            parts = [self._gauge(network, corpus, each, tune) for each in self.objectives()]
         return Assessment(
             {name: value for part in parts for name, value in part.scores.items()},
-            [sum(part.merit[0] for part in parts)],
+            sum(part.merit for part in parts),
             [exhibit for part in parts for exhibit in part.exhibits],
         )
+
+    def _gauge(self, network: Network, corpus: Corpus, objective: Objective, tune: bool) -> Assessment:
+        if isinstance(objective, Match):
+            return _gauge_match(network, corpus, objective)
+        if isinstance(objective, Contrast):
+            return Retrieval(self.settings, self.labels, self.offers).validate(network, corpus, tune)
+        return _gauge_words(network, corpus)
 
 
 def _gauge_words(network: Network, corpus: Corpus) -> Assessment:
     """The same words are hidden twice: once with the true photo, once with a swapped one."""
-    special, fusion = corpus.tokenizer.special, network.fusion
+    special, fusion, head = corpus.tokenizer.special, network.fusion, word_head(network)
     nats = np.zeros(2)
     hidden: list[tuple[int, np.ndarray, int, int, int]] = []  # row, its masked ids, truth, two guesses
     with progress("Gauging", len(corpus)) as bar:
@@ -97,8 +114,9 @@ def _gauge_words(network: Network, corpus: Corpus) -> Assessment:
             for side, batch in enumerate(batches):
                 masked = hide_words(batch, chosen, special.mask)
                 logits = word_logits(network, network(masked))
-                nats[side] += float(F.cross_entropy(logits, to_device(truth, fusion.device), reduction="sum"))
-                guesses.append(logits.argmax(1).tolist())
+                choices = head.choices_of(to_device(truth, fusion.device))
+                nats[side] += float(F.cross_entropy(logits, choices, reduction="sum"))
+                guesses.append(head.words_of(logits.argmax(1)).tolist())
             texts = np.split(masked.words.ids, starts[1:])
             owners = owners_of(words.lengths)[chosen]
             hidden += [(rows[o], texts[o], *ids) for o, *ids in zip(owners, truth, *guesses, strict=True)]
@@ -109,7 +127,7 @@ def _gauge_words(network: Network, corpus: Corpus) -> Assessment:
         "swapped_perplexity": math.exp(swapped_loss),
         "image_gain": math.exp(swapped_loss - loss),
     }
-    return Assessment(scores, [-float(loss)], _word_exhibits(corpus, hidden))
+    return Assessment(scores, -float(loss), _word_exhibits(corpus, hidden))
 
 
 def _choose(candidates: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -141,7 +159,7 @@ def _word_exhibits(corpus: Corpus, hidden: list[tuple[int, np.ndarray, int, int,
     ]
 
 
-def _gauge_match(network: Network, corpus: Corpus, objective: Objective) -> Assessment:
+def _gauge_match(network: Network, corpus: Corpus, objective: FusionObjective) -> Assessment:
     logits, targets = [], []
     for rows in _batches(network, corpus):
         lesson = prepare_lesson(
@@ -151,9 +169,8 @@ def _gauge_match(network: Network, corpus: Corpus, objective: Objective) -> Asse
         targets.append(lesson.targets[objective.name])
     scores, truth = torch.cat(logits).cpu(), np.concatenate(targets)
     loss = float(F.cross_entropy(scores, torch.from_numpy(truth)))
-    return Assessment({"match_accuracy": accuracy(truth, scores.argmax(1).numpy())}, [-loss], [])
+    return Assessment({"match_accuracy": accuracy(truth, scores.argmax(1).numpy())}, -loss, [])
 
 
-def _batches(network: Network, corpus: Corpus) -> list[range]:
-    rows, size = range(len(corpus)), network.pairs_at_once
-    return [rows[start : start + size] for start in rows[::size]]
+def _batches(network: Network, corpus: Corpus) -> list[list[int]]:
+    return [[pair.text for pair in some] for some in network.batches(corpus.own_pairs())]

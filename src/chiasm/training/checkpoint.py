@@ -23,6 +23,7 @@ class Progress(BaseModel):
     seconds: float = 0.0
     losses: list[Point] = []
     validations: list[Point] = []
+    start: dict[str, float] = {}  # its scores
     best_step: int = 0
     best: Assessment | None = None
 

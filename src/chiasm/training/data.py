@@ -1,7 +1,6 @@
 """The rows of one training: read, checked and split, before any model loads."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +11,7 @@ from chiasm.data.columns import describe_sources
 from chiasm.data.rows import Row, distinct_pictures, leave_out_bad, read_rows, refuse_if_too_bad
 from chiasm.data.splits import OVERLAP, assign_splits
 from chiasm.data.tables import Data
-from chiasm.encoders.cache import RegionStore
+from chiasm.encoders.store import Store
 from chiasm.errors import DataError, listing
 from chiasm.tasks.base import Task
 
@@ -55,11 +54,11 @@ class TrainingData:
         for row in (*self.train, *self.val):
             example = row.example
             photos = [picture.digest for picture in example.pictures]
-            digest.update(repr((row.split, row.label, example.text, example.table, photos)).encode())
+            digest.update(repr((row.split, row.labels, example.text, example.table, photos)).encode())
         return digest.hexdigest()[:32]
 
-    def extracted(self, store: RegionStore, settings: Settings) -> "TrainingData":
-        """With regions in `store`, and the photos that would not decode named and left out."""
+    def extracted(self, store: Store, settings: Settings) -> "TrainingData":
+        """With its photos in `store`, and the photos that would not decode named and left out."""
         done = replace(self, rows=store.fill(self.rows))
         leave_out_bad(done.rows, settings.max_bad_fraction)
         for split, rows in ("training", done.train), ("validation", done.val):
@@ -96,8 +95,7 @@ def split_training_data(
         )
     data = TrainingData(sources, [row for row in rows if row.split not in ("test", OVERLAP)], overlapping)
     task.check_rows(data.train, settings)
-    known = set(task.labels_in(data.train))
-    if unlearnable := Counter(row.label for row in data.val if known and row.label not in known):
+    if unlearnable := task.labels_in(data.train).unknown(data.val):
         log.warning(
             f"No training row has these validation labels, which will count as wrong: {dict(unlearnable)}"
         )

@@ -31,7 +31,7 @@ class Loop:
         self.folder, self.config, self.stepper, self.progress = folder, config, stepper, progress
         self.task = config.new_task()
         rows = _sample(data.val, progress.schedule.validation_rows)
-        self.validation = Corpus(rows, stepper.corpus.tokenizer, stepper.corpus.regions)
+        self.validation = Corpus(rows, stepper.corpus.tokenizer, stepper.corpus.store).extracted()
         self.reporter = Reporter(config, data, stepper, self.validation)
         self._clock_zero = time.perf_counter() - progress.seconds
 
@@ -57,17 +57,28 @@ class Loop:
                     saved_at = progress.seconds = self._seconds()
                     save_checkpoint(self.folder.checkpoint, self.stepper, progress)
         self.folder.checkpoint.unlink(missing_ok=True)
-        log.info(f"Trained in {clock(progress.seconds)}; kept step {progress.best_step:,}.")
+        kept = f"kept step {progress.best_step:,}" if progress.best_step else "no step did better than step 0"
+        log.info(f"Trained in {clock(progress.seconds)}; {kept}.")
 
-    def validate(self) -> None:
+    def begin(self) -> None:
+        """The start is a candidate too, since training may only make it worse."""
+        self.validate(is_start=True)
+        if self.task.fit(self.stepper.network, self.stepper.corpus, self.validation):
+            self.validate()
+
+    def validate(self, is_start: bool = False) -> None:
         progress, network = self.progress, self.stepper.network
-        assessment = self.task.validate(network, self.validation)
-        self._require_finite({"validation": sum(assessment.merit)})
+        assessment = self.task.validate(network, self.validation, tune=not is_start)
+        self._require_finite({"validation": assessment.merit})
         progress.validations.append(Point(step=progress.step, values=assessment.scores))
-        if progress.best is None or assessment.merit > progress.best.merit:
+        if is_start:
+            progress.start = assessment.scores
+        holds = all(assessment.scores[name] >= progress.start[name] for name in self.task.guarded_scores)
+        if progress.best is None or (holds and assessment.merit > progress.best.merit):
             progress.best, progress.best_step = assessment, progress.step
             self.folder.write_weights(network)
-        log.info(f"Step {progress.step:,}/{progress.schedule.steps:,}: {_in_words(assessment.scores)}")
+        when = "Start" if is_start else f"Step {progress.step:,}/{progress.schedule.steps:,}"
+        log.info(f"{when}: {_in_words(assessment.scores)}")
         progress.seconds = self._seconds()
         self.reporter.write(self.folder, progress)
 
@@ -93,8 +104,11 @@ class Loop:
 
 
 def _sample(rows: Sequence[Row], count: int) -> list[Row]:
-    """Shuffled, since tables are often sorted by label or by photo."""
-    return [rows[index] for index in np.random.default_rng(0).permutation(len(rows))[:count]]
+    """Shuffled, since tables are often sorted by label, but with a photo's rows together."""
+    photos = [min(row.example.fingerprints) for row in rows]
+    numbers = np.unique(photos, return_inverse=True)[1]
+    order = np.argsort(np.random.default_rng(0).permutation(len(rows))[numbers], kind="stable")
+    return [rows[index] for index in order[:count]]
 
 
 def _in_words(values: dict[str, float]) -> str:

@@ -5,15 +5,17 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, Template
 
 from chiasm.console import clock
 from chiasm.data import photos
 from chiasm.data.rows import distinct_pictures
-from chiasm.encoders.corpus import Corpus, cut_rows
+from chiasm.encoders.corpus import Corpus
 from chiasm.errors import DataError
 from chiasm.files import replacing, write_json
+from chiasm.runs.comparison import comparison, leak_note
 from chiasm.runs.folder import RunConfig, RunFolder
 from chiasm.training.checkpoint import Point, Progress
 from chiasm.training.data import TrainingData
@@ -42,14 +44,16 @@ class Reporter:
             "hardware": str(self.network.hardware),
             "training_rows": len(data.train),
             "validation_rows": len(validation),
-            "cut_rows": len(cut_rows(stepper.corpus, config.architecture.max_text_tokens)),
+            "cut_rows": len(self.network.body.cut_rows(stepper.corpus)),
             "left_out": data.left_out,
         }
 
     def write(self, folder: RunFolder, progress: Progress) -> None:
         assert progress.best is not None
-        summary = {
+        summary: dict[str, Any] = {
             "validation": progress.best.scores,
+            "start": progress.start,
+            **progress.best.parts,
             "best_step": progress.best_step,
             "steps_done": progress.step,
             "steps": progress.schedule.steps,
@@ -65,6 +69,8 @@ class Reporter:
             facts=self.facts,
             duration=clock(progress.seconds),
             parameters=sum(parameter.numel() for parameter in self.network.parameters()),
+            comparison=comparison(summary),
+            leak=leak_note(summary),
             note=self.config.new_task().validation_note,
             curves=_curves(progress.losses, steps, "Training loss: {}", dotted=False)
             + _curves(progress.validations, steps, "Validation: {}", dotted=True),

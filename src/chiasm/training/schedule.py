@@ -15,8 +15,11 @@ _DEFAULT_EPOCHS, _MOST_DEFAULT_EPOCHS, _LEAST_DEFAULT_STEPS = 5, 40, 400
 _MOST_VALIDATIONS = 8
 _VALIDATION_SHARE = 0.04  # of the training's arithmetic
 _LEAST_VALIDATION_ROWS = 256
+# On towers, validation also chooses the blend, which takes more rows. It runs the light layers only,
+# so this share of the passes is about a tenth of the time.
+_TOWERS_VALIDATION_SHARE, _TOWERS_LEAST_ROWS, _TOWERS_LEAST_VALIDATIONS = 0.2, 1024, 3
 # What is left of --max-minutes covers validation, checkpoints and a machine that slows down.
-_STEPPING_SHARE = 0.9
+_STEPPING_SHARE, _TOWERS_STEPPING_SHARE = 0.9, 0.82
 
 
 class Schedule(BaseModel, frozen=True, extra="forbid"):
@@ -38,18 +41,24 @@ class Schedule(BaseModel, frozen=True, extra="forbid"):
 
 def plan(stepper: Stepper, task: Task, available_rows: int) -> Schedule:
     settings = stepper.settings
-    fitting = None
+    fitting, on_towers = None, "towers" in task.offers
     if settings.max_minutes:
         seconds = 60 * settings.max_minutes
         began = time.perf_counter()
         pace = seconds_per_step(stepper, min(0.02 * seconds, 30))
-        fitting = max(int((_STEPPING_SHARE * seconds - (time.perf_counter() - began)) / pace), 1)
+        share = _TOWERS_STEPPING_SHARE if on_towers else _STEPPING_SHARE
+        fitting = max(int((share * seconds - (time.perf_counter() - began)) / pace), 1)
         log.info(f"A step takes {pace:.3f} s, so {fitting:,} fit in {settings.max_minutes:g} minutes.")
     steps = planned_steps(settings, len(stepper.corpus), fitting)
     # A backward pass costs two forward ones.
-    passes = 3 * steps * stepper.batch_size * math.prod(each.pairs_per_row for each in stepper.objectives)
-    affordable = _VALIDATION_SHARE * passes / task.validation_passes
-    rows = max(int(affordable / (settings.validations or _MOST_VALIDATIONS)), _LEAST_VALIDATION_ROWS)
+    passes = 3 * steps * stepper.batch_size * math.prod(each.pairs_per_row for each in stepper.on_fusion)
+    share, least_rows, wanted = (
+        (_TOWERS_VALIDATION_SHARE, _TOWERS_LEAST_ROWS, _TOWERS_LEAST_VALIDATIONS)
+        if on_towers
+        else (_VALIDATION_SHARE, _LEAST_VALIDATION_ROWS, _MOST_VALIDATIONS)
+    )
+    affordable = share * passes / task.validation_passes
+    rows = max(int(affordable / (settings.validations or wanted)), least_rows)
     rows = min(rows, task.most_validation_rows, available_rows)
     validations = settings.validations or min(max(int(affordable / rows), 1), _MOST_VALIDATIONS)
     return Schedule(steps=steps, validations=min(validations, steps), validation_rows=rows)
@@ -57,7 +66,7 @@ def plan(stepper: Stepper, task: Task, available_rows: int) -> Schedule:
 
 def planned_steps(settings: Settings, rows: int, fitting: int | None) -> int:
     """The tightest limit that was set. `fitting` is the steps that --max-minutes allows."""
-    epoch = rows / min(settings.batch_size, rows)
+    epoch = rows / min(settings.batch_size or rows, rows)
     limits = [fitting, settings.steps, settings.epochs and math.ceil(settings.epochs * epoch)]
     default = max(_DEFAULT_EPOCHS * epoch, min(_LEAST_DEFAULT_STEPS, _MOST_DEFAULT_EPOCHS * epoch))
     return min((int(limit) for limit in limits if limit), default=math.ceil(default))

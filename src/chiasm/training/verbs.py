@@ -10,10 +10,8 @@ from chiasm.config import HardwareSettings, PathLike, Settings, flag, read_setti
 from chiasm.console import log
 from chiasm.data.rows import count_seen
 from chiasm.data.tables import Data
-from chiasm.encoders.cache import RegionCache
-from chiasm.encoders.corpus import Corpus, report_text_losses
-from chiasm.encoders.regions import RegionExtractor
-from chiasm.encoders.tokenizer import Tokenizer
+from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.store import Store
 from chiasm.errors import RunError, SettingsError
 from chiasm.nn.hardware import choose_hardware
 from chiasm.runs.folder import RunFolder
@@ -97,6 +95,7 @@ def _train(
             check_destination(folder, overwrite, [*datasets, settings.model])
             loop = _begin(datasets, folder, settings)
         if loop:
+            loop.stepper.corpus.store.extractor.release()
             loop.run()
     return Run(folder.path, settings)
 
@@ -106,12 +105,11 @@ def _begin(datasets: Sequence[Data], folder: RunFolder, settings: Settings) -> L
     data = read_training_data(datasets, task, settings)
     start = kind(settings, data.train)
     with staging(folder) as staged:
-        cache = RegionCache(start.extractor(staged.extractor, hardware))
-        data = data.extracted(cache, settings)
-        cache.extractor.release()
-        config, network, corpus, heads_are_trained = start.build(task, data, cache)
+        store = Store(start.extractor(staged.extractor, hardware))
+        data = data.extracted(store, settings)
+        config, network, corpus = start.build(task, data, store)
         log.info(f"Training {config.model} ({config.task}) on {hardware}: {data}.")
-        report_text_losses(corpus, config.architecture.max_text_tokens)
+        network.report_text_losses(corpus)
         if seen := count_seen(data.val, start.trained_inputs):
             log.warning(f"{settings.model} has seen {seen:,} of the validation rows or their photos.")
         start.tokenizer.save(staged.tokenizer)
@@ -123,8 +121,7 @@ def _begin(datasets: Sequence[Data], folder: RunFolder, settings: Settings) -> L
         began = time.perf_counter()
         progress = Progress(schedule=plan(stepper, config.new_task(), len(data.val)))
         progress.seconds = time.perf_counter() - began
-        if heads_are_trained:  # The start is then a candidate too: training may only make it worse.
-            Loop(staged, config, data, stepper, progress).validate()
+        Loop(staged, config, data, stepper, progress).begin()
         save_checkpoint(staged.checkpoint, stepper, progress)
     return Loop(folder, config, data, stepper, progress)
 
@@ -140,9 +137,8 @@ def _resume(datasets: Sequence[Data], folder: RunFolder, given: Settings) -> Loo
     # The device may be another now; all else that is not given again stays as it was.
     settings = config.settings.model_copy(update={"device": given.device} | changes)
     hardware = choose_hardware(settings)
-    cache = RegionCache(RegionExtractor(config.extractor, folder.extractor, hardware))
-    data = read_training_data(datasets, TASKS[config.task], settings).extracted(cache, settings)
-    cache.extractor.release()
+    store = Store(config.new_extractor(folder.extractor, hardware))
+    data = read_training_data(datasets, TASKS[config.task], settings).extracted(store, settings)
     if data.digest != config.data_digest:
         raise RunError(
             f"Cannot resume {folder.path}: the data is not what it began with. "
@@ -151,8 +147,8 @@ def _resume(datasets: Sequence[Data], folder: RunFolder, given: Settings) -> Loo
     if not folder.checkpoint.exists():
         log.info(f"{folder.path} has finished training already.")
         return None
-    corpus = Corpus(data.train, Tokenizer.load(folder.tokenizer), cache)
-    network = config.new_network(hardware).to(hardware.device)
+    corpus = Corpus(data.train, folder.read_tokenizer(), store).extracted()
+    network = config.new_network(store.extractor).to(hardware.device)
     stepper = Stepper(network, config.new_task().objectives(), corpus, settings)
     progress = load_checkpoint(folder.checkpoint, stepper)
     log.info(f"Resuming at step {progress.step:,} of {progress.schedule.steps:,} on {hardware}.")

@@ -1,0 +1,97 @@
+"""The frozen part of a model, which runs once for each photo or text."""
+
+import hashlib
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from blake3 import blake3
+from torch import Tensor
+
+from chiasm.data.photos import Photo
+from chiasm.errors import RunError
+from chiasm.nn.hardware import Hardware
+
+# Raise it whenever a change to decoding or extraction alters the output: it is in the cache's key.
+_RECIPE_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Regions:
+    """One photo as detected regions, with the whole image first, or as patches. In float16."""
+
+    features: np.ndarray  # [R, F]
+    boxes: np.ndarray  # [R, 4]: x1, y1, x2, y2 in fractions of the upright photo
+    classes: np.ndarray  # [R, C]: the detector's distribution, if there is one
+    vector: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # from a frozen tower
+
+
+class Extractor(ABC):
+    """Its weights lie in `folder`, and load when the first input needs them."""
+
+    reads_text: ClassVar[bool] = False
+
+    def __init__(self, folder: Path, hardware: Hardware) -> None:
+        self.folder, self.hardware = folder, hardware
+
+    @property
+    @abstractmethod
+    def config(self) -> Any: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """All that shapes the output, but for the precision. Weights count by content, not by name."""
+
+    @property
+    def identity(self) -> str:
+        described = f"{_RECIPE_VERSION} {self.describe()} {self.hardware.precision}"
+        return hashlib.sha256(described.encode()).hexdigest()[:24]
+
+    @abstractmethod
+    def prepare(self, photo: Photo) -> np.ndarray:
+        """[height, width, 3] bytes. Photos of one shape are batched, with no padding."""
+
+    @abstractmethod
+    def extract(self, prepared: Sequence[np.ndarray]) -> list[Regions]:
+        """The photos must have one shape."""
+
+    def extract_texts(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Word-piece ids to what the model reads in their place, if `reads_text`."""
+        raise NotImplementedError
+
+    @property
+    def class_names(self) -> list[str]:
+        return []
+
+    @abstractmethod
+    def release(self) -> None:
+        """Free the networks' memory until another input needs them."""
+
+    def require_digest(self, files: Iterable[Path], digest: str) -> None:
+        """Other weights under this identity would spoil the cache that all runs share."""
+        if digest_files(files) != digest:
+            raise RunError(f"The files in {self.folder} are not the ones that the run was trained with.")
+
+
+def as_float16(values: Tensor) -> np.ndarray:
+    largest = torch.finfo(torch.float16).max
+    return values.clamp(-largest, largest).half().cpu().numpy()
+
+
+def copy_files(files: Iterable[Path], folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for path in files:
+        shutil.copyfile(path, folder / path.name)
+
+
+def digest_files(files: Iterable[Path]) -> str:
+    """BLAKE3, as towers weigh gigabytes and are checked each time that they load."""
+    digest = hashlib.sha256()
+    for path in sorted(files):
+        digest.update(path.name.encode() + blake3(max_threads=blake3.AUTO).update_mmap(path).digest())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,179 @@
+"""The frozen layers of a two-tower model, as an extractor of patch tokens and vectors."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from pydantic import BaseModel
+from torch import Tensor
+
+from chiasm.data.photos import Photo, decode
+from chiasm.encoders import hub, tower_weights
+from chiasm.encoders.extractor import Extractor, Regions, as_float16, copy_files, digest_files
+from chiasm.encoders.towers import PixelRules, TextTower, Tower, TowersShape, VisionTower
+from chiasm.errors import SettingsError
+from chiasm.nn.frozen import freeze
+from chiasm.nn.hardware import Hardware
+
+# A JPEG is decoded at a reduced size only while that leaves this many pixels for each one that is kept.
+_OVERSAMPLING = 4
+
+_T = TypeVar("_T", bound=Tower)
+
+
+class TowersConfig(BaseModel, frozen=True, extra="forbid"):
+    kind: Literal["towers"] = "towers"
+    source: str | None  # None when they start at random
+    shape: TowersShape
+    # The layers at the top of each tower that belong to the model. None is all, with the embeddings.
+    unfrozen: int | None
+    files_digest: str = ""
+
+
+class TowerExtractor(Extractor):
+    """What it gives depends on where the towers are cut.
+
+    | `unfrozen` | A photo's `features`    | Its `vector` | A text                |
+    | 0          | final patch states      | yes          | its vector, [1, E]    |
+    | N          | states below the top N  | no           | the same, [length, W] |
+    | None       | each patch's pixels     | no           | its framed ids        |
+    """
+
+    reads_text = True
+
+    def __init__(self, config: TowersConfig, folder: Path, hardware: Hardware, trusted: bool = False) -> None:
+        super().__init__(folder, hardware)
+        self._config, self._trusted = config, trusted
+
+    @property
+    def config(self) -> TowersConfig:
+        return self._config
+
+    def describe(self) -> str:
+        return self.config.model_dump_json(exclude={"source"})
+
+    def prepare(self, photo: Photo) -> np.ndarray:
+        rules = self.config.shape.pixels
+        return np.asarray(_resized(decode(photo, at_least=_OVERSAMPLING * rules.size), rules))
+
+    @torch.inference_mode()
+    def extract(self, prepared: Sequence[np.ndarray]) -> list[Regions]:
+        patch, top = self.config.shape.pixels.patch, self.config.unfrozen
+        rows, columns = (side // patch for side in prepared[0].shape[:2])
+        pixels = torch.from_numpy(np.stack(prepared))[:, : rows * patch, : columns * patch]
+        # [B, rows * patch, columns * patch, 3] -> [B, rows * columns, patch * patch * 3]
+        patches = pixels.reshape(-1, rows, patch, columns, patch, 3).transpose(2, 3).flatten(3).flatten(1, 2)
+        features, vectors = patches, torch.empty(len(prepared), 0)
+        if top is not None:
+            with self.hardware.autocast():
+                tokens = self.vision.embedding(patches.to(self.hardware.device), (rows, columns))
+                vectors, states = (vectors, self.vision.below(tokens, top)) if top else self.vision(tokens)
+            features = states.values.unflatten(0, (len(prepared), -1))
+        boxes = _cell_boxes(rows, columns, with_whole=features.shape[1] > rows * columns)
+        return [
+            Regions(each, boxes, boxes[:, :0], vector)
+            for each, vector in zip(as_float16(features), vectors.cpu().numpy(), strict=True)
+        ]
+
+    @torch.inference_mode()
+    def extract_texts(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        framed, top = [self.config.shape.words.frame(ids) for ids in texts], self.config.unfrozen
+        if top is None:
+            return framed
+        with self.hardware.autocast():
+            tokens = self.text.embedding(framed)
+            if not top:
+                return list(self.text(tokens)[0][:, None].cpu().numpy())
+            return np.split(as_float16(self.text.below(tokens, top).values), np.cumsum(tokens.lengths)[:-1])
+
+    def weights(self, wanted: str = "") -> dict[str, Tensor]:
+        """See `tower_weights.read_weights`."""
+        assert self.config.source is not None
+        if not self._trusted:
+            self.require_digest(hub.model_files(self.folder), self.config.files_digest)
+            self._trusted = True
+        return tower_weights.read_weights(self.folder, self.config.source, self.config.shape, wanted)
+
+    def top_weights(self) -> dict[str, Tensor]:
+        """At least all that lie above the cut."""
+        return self.weights("" if self.config.unfrozen else r"vision_model\.head|visual_projection|logit_")
+
+    def word_table(self) -> Tensor:
+        return self.weights(r"text_model\.embeddings")["text.embedding.words.weight"]
+
+    def release(self) -> None:
+        for name in ("vision", "text"):
+            vars(self).pop(name, None)
+
+    @cached_property
+    def vision(self) -> VisionTower:
+        return self._load(VisionTower, "vision", "vis").to(self.hardware.device)
+
+    @cached_property
+    def text(self) -> TextTower:
+        tower = self._load(TextTower, "text", "text")
+        # The word table is most of the weights, and stays in its file: few of its rows are ever read.
+        for part in (tower.embedding.positions, tower.stack, tower.head):
+            part.to(self.hardware.device)
+        return tower
+
+    def _load(self, kind: type[_T], name: str, wanted: str) -> _T:
+        with torch.device("meta"):
+            tower = kind(self.config.shape, None)  # type: ignore[arg-type]
+        weights = {key.removeprefix(f"{name}."): value for key, value in self.weights(wanted).items()}
+        with hub.loading(str(self.config.source), tower_weights.ROLE):
+            tower.load_state_dict(weights, assign=True)
+        freeze(tower, self.hardware)
+        return tower
+
+
+class Checkpoint:
+    """Pretrained towers, fetched, with all but their `unfrozen` top layers to be the extractor."""
+
+    def __init__(self, source: str, unfrozen: int) -> None:
+        self.files = hub.fetch(source, tower_weights.ROLE)
+        shape, self.tokenizer = tower_weights.read_towers(self.files[0].parent, source)
+        if unfrozen > (layers := min(shape.vision.layers, shape.text.layers)):
+            raise SettingsError(f"--unfreeze can be at most {layers} for {source}.")
+        digest = digest_files(self.files)
+        self.config = TowersConfig(source=source, shape=shape, unfrozen=unfrozen, files_digest=digest)
+
+    def extractor(self, hardware: Hardware, copied_to: Path | None = None) -> TowerExtractor:
+        if copied_to:
+            copy_files(self.files, copied_to)
+        return TowerExtractor(self.config, copied_to or self.files[0].parent, hardware, trusted=True)
+
+
+def _resized(image: Image.Image, rules: PixelRules) -> Image.Image:
+    """With the sizes and rounding of transformers' image processors."""
+    if rules.fit == "squash":
+        return image.resize((rules.size, rules.size), rules.resample)
+    if rules.fit == "flexible":
+        return image.resize(_flexible_size(image.size, rules), rules.resample)
+    width, height = (int(rules.short_side * side / min(image.size)) for side in image.size)
+    left, top = (width - rules.size) // 2, (height - rules.size) // 2
+    # Only the middle is resampled, or a long thin strip could grow to gigabytes.
+    x, y = image.width / width, image.height / height
+    box = (left * x, top * y, (left + rules.size) * x, (top + rules.size) * y)
+    return image.resize((rules.size, rules.size), rules.resample, box)
+
+
+def _flexible_size(size: tuple[int, int], rules: PixelRules) -> tuple[int, int]:
+    """The largest grid, in the photo's proportions rounded up, that has no more than the most patches."""
+    width, height = size
+    most = rules.most_patches
+    grids = [(columns, -(-columns * height // width)) for columns in range(1, most + 1)]
+    grids += [(-(-rows * width // height), rows) for rows in range(1, most + 1)]
+    columns, rows = max((grid for grid in grids if math.prod(grid) <= most), key=math.prod)
+    return columns * rules.patch, rows * rules.patch
+
+
+def _cell_boxes(rows: int, columns: int, with_whole: bool) -> np.ndarray:
+    y, x = np.divmod(np.arange(rows * columns), columns)
+    cells = np.stack([x / columns, y / rows, (x + 1) / columns, (y + 1) / rows], 1)
+    return np.concatenate([np.tile([0, 0, 1, 1], (int(with_whole), 1)), cells]).astype(np.float16)

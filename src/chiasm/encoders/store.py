@@ -1,0 +1,123 @@
+"""Each photo and text is extracted once, and kept."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from chiasm.console import log, progress
+from chiasm.data.rows import Picture, Row, distinct_pictures, with_photo_faults
+from chiasm.encoders.cache import DiskShelf, MemoryShelf, cache_folder
+from chiasm.encoders.extractor import Extractor, Regions
+from chiasm.errors import DataError
+
+_CPU_BATCH, _GPU_BATCH = 8, 64
+_TEXTS_FOR_A_PHOTO = 4  # Batches of about as many tokens.
+_WORTH_A_MESSAGE = 20
+
+
+class Store:
+    """`shared` keeps them in the cache on the disk; otherwise they last as long as this object."""
+
+    def __init__(self, extractor: Extractor, shared: bool = True) -> None:
+        self.extractor = extractor
+        self.photos, self.texts = (
+            DiskShelf(cache_folder() / kind / extractor.identity) if shared else MemoryShelf()
+            for kind in ("photos", "texts")
+        )
+
+    def photo(self, digest: str) -> Regions:
+        return Regions(**self.photos[digest])
+
+    def photo_features(self, digest: str) -> np.ndarray:
+        return self.photos.part(digest, "features")
+
+    def photo_vector(self, digest: str) -> np.ndarray:
+        return self.photos.part(digest, "vector")
+
+    def text(self, ids: np.ndarray) -> np.ndarray:
+        return self.texts.part(_key(ids), "values")
+
+    def absent(self, rows: Sequence[Row]) -> list[Picture]:
+        return [picture for picture in distinct_pictures(rows) if picture.digest not in self.photos]
+
+    def absent_texts(self, texts: Iterable[np.ndarray]) -> list[np.ndarray]:
+        distinct = {_key(ids): ids for ids in texts} if self.extractor.reads_text else {}
+        return [ids for key, ids in distinct.items() if key not in self.texts]
+
+    def fill(self, rows: Sequence[Row]) -> list[Row]:
+        """Extract the absent photos. Returns the rows, with a fault on those that would not decode."""
+        absent, faults = self.absent(rows), {}
+        if len(absent) >= _WORTH_A_MESSAGE:
+            log.info(f"Extracting {len(absent):,} new photos.")
+        with progress("Extracting", len(absent)) as bar:
+            for picture, result in _extract_all(self.extractor, absent):
+                if isinstance(result, DataError):
+                    faults[picture.digest] = str(result)
+                else:
+                    self.photos[picture.digest] = vars(result)
+                bar.advance()
+        return with_photo_faults(rows, faults)
+
+    def fill_texts(self, texts: Iterable[np.ndarray]) -> None:
+        absent, size = self.absent_texts(texts), _TEXTS_FOR_A_PHOTO * _batch_size(self.extractor)
+        if len(absent) >= _TEXTS_FOR_A_PHOTO * _WORTH_A_MESSAGE:
+            log.info(f"Extracting {len(absent):,} new texts.")
+        with progress("Extracting", len(absent)) as bar:
+            for start in range(0, len(absent), size):
+                some = absent[start : start + size]
+                for ids, values in zip(some, self.extractor.extract_texts(some), strict=True):
+                    self.texts[_key(ids)] = {"values": values}
+                bar.advance(len(some))
+
+
+def _key(ids: np.ndarray) -> str:
+    return hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()[:32]
+
+
+def _batch_size(extractor: Extractor) -> int:
+    return _CPU_BATCH if extractor.hardware.device.type == "cpu" else _GPU_BATCH
+
+
+def _extract_all(
+    extractor: Extractor, pictures: Sequence[Picture]
+) -> Iterator[tuple[Picture, Regions | DataError]]:
+    """In any order. Threads decode ahead of the networks, and photos of one shape share a batch."""
+    batch_size = _batch_size(extractor)
+    waiting: dict[tuple[int, ...], list[tuple[Picture, np.ndarray]]] = defaultdict(list)
+
+    def flush(shape: tuple[int, ...]) -> Iterator[tuple[Picture, Regions]]:
+        batch, prepared = zip(*waiting.pop(shape), strict=True)
+        return zip(batch, extractor.extract(prepared), strict=True)
+
+    for picture, pixels in _prepare_ahead(extractor, pictures, 8 * batch_size):
+        if isinstance(pixels, DataError):
+            yield picture, pixels
+            continue
+        waiting[pixels.shape].append((picture, pixels))
+        if len(waiting[pixels.shape]) == batch_size:
+            yield from flush(pixels.shape)
+    for shape in list(waiting):
+        yield from flush(shape)
+
+
+def _prepare_ahead(
+    extractor: Extractor, pictures: Sequence[Picture], chunk: int
+) -> Iterator[tuple[Picture, np.ndarray | DataError]]:
+    """At most two chunks are in memory: one in use, and the next being decoded."""
+
+    def prepare(picture: Picture) -> tuple[Picture, np.ndarray | DataError]:
+        try:
+            return picture, extractor.prepare(picture.source)
+        except DataError as error:
+            return picture, error
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        ready = pool.map(prepare, pictures[:chunk])
+        for start in range(0, len(pictures), chunk):
+            following = pool.map(prepare, pictures[start + chunk : start + 2 * chunk])
+            yield from ready
+            ready = following

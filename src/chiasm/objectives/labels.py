@@ -1,0 +1,107 @@
+"""A row's labels, from the fusion layers' summary and from the towers' vectors."""
+
+import copy
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from chiasm.config import TrainingSettings
+from chiasm.data.labels import LabelSet
+from chiasm.encoders.corpus import Corpus, Pair
+from chiasm.models.base import Model
+from chiasm.models.batch import Encoded
+from chiasm.models.network import Network
+from chiasm.models.space import Vectors
+from chiasm.nn.calibration import calibrate
+from chiasm.nn.minimise import minimise
+from chiasm.nn.packing import to_device
+from chiasm.objectives.base import FusionObjective, Generators, Objective, SummaryHead, VectorObjective
+from chiasm.objectives.probe import Probe
+
+_HIDDEN_SHARE = 0.1  # of the rows lose their photos, and as many their words
+_PENALTIES = (10.0, 1.0, 0.1, 0.01)
+_MOST_FITTED_ROWS, _ITERATIONS = 8000, 50
+
+
+class _Labelled(Objective):
+    def __init__(self, settings: TrainingSettings, labels: LabelSet, hides_inputs: bool = True) -> None:
+        super().__init__(settings, labels)
+        self.hides_inputs = hides_inputs
+
+    def pair(self, pairs: list[Pair], corpus: Corpus, rngs: Generators) -> tuple[list[Pair], np.ndarray]:
+        """Hiding an input now and then teaches the model to do without it."""
+        if self.hides_inputs:
+            pairs = [_hide(pair, corpus, rng.random()) for pair, rng in zip(pairs, rngs, strict=True)]
+        return pairs, self.labels.matrix([corpus.rows[pair.text] for pair in pairs])
+
+    def loss_sum(self, logits: Tensor, truth: Tensor) -> Tensor:
+        loss = F.binary_cross_entropy_with_logits if self.labels.several else F.cross_entropy
+        return loss(logits, truth.float(), reduction="sum")
+
+
+class SummaryLabels(_Labelled, FusionObjective):
+    name = head = "classify"
+
+    def new_head(self, model: Model) -> nn.Module:
+        head = SummaryHead(model, len(self.labels.names))
+        if self.labels.several:  # Most labels are absent from most rows.
+            head.bias.data.copy_(torch.tensor(self.labels.shares).logit(1e-4))
+        return head
+
+    def loss(self, network: Network, encoded: Encoded, targets: Tensor) -> Tensor:
+        return self.loss_sum(network.heads[self.head](encoded), targets)
+
+
+class VectorLabels(_Labelled, VectorObjective):
+    name = head = "probe"
+
+    def new_head(self, model: Model) -> nn.Module:
+        return Probe(model, len(self.labels.names))
+
+    def start_head(self, network: Network, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:
+        self.probe(network).name_classes(network, corpus, self.labels.names)
+
+    def loss(self, network: Network, vectors: Vectors, targets: Tensor) -> Tensor:
+        return self.loss_sum(self.probe(network)(vectors), targets) / len(targets)
+
+    def probe(self, network: Network) -> Probe:
+        return cast(Probe, network.heads[self.head])
+
+    def fit(self, network: Network, training: Corpus, validation: Corpus) -> None:
+        """Logistic regression to the end, at the penalty that does best on the validation rows."""
+        probe, rng = self.probe(network), np.random.default_rng(0)
+        rows = np.sort(rng.permutation(len(training))[:_MOST_FITTED_ROWS])
+        whole = network.vectors(training, rows)
+        probe.fit_inputs(whole)
+        # Each row in full, and some once more with an input hidden.
+        hidden = [_hide(Pair(row, row), training, rng.random()).hidden for row in rows.tolist()]
+        copies = np.flatnonzero(hidden)
+        inputs = probe.inputs(
+            Vectors.joined([whole, whole.at(copies).without([hidden[at] for at in copies])])
+        )
+        truth = self.labels.matrix([training.rows[row] for row in (*rows, *rows[copies])])
+        targets = to_device(truth, network.body.device)
+        held_out = probe.inputs(network.vectors(validation))
+        held_out_truth = torch.from_numpy(self.labels.matrix(validation.rows)[:, : len(self.labels.names)])
+        fits = []
+        for penalty in _PENALTIES:  # Each starts from the last one's solution.
+
+            def loss_of(penalty: float = penalty) -> Tensor:
+                return (self.loss_sum(probe.logits(inputs), targets) + penalty * probe.size()) / len(targets)
+
+            minimise(loss_of, list(probe.parameters()), _ITERATIONS)
+            with torch.no_grad():
+                logits = probe.logits(held_out).cpu()[..., None]
+            loss = calibrate(logits, held_out_truth, exclusive=not self.labels.several).loss
+            fits.append((loss, copy.deepcopy(probe.state_dict())))
+        probe.load_state_dict(min(fits, key=lambda fit: fit[0])[1])
+
+
+def _hide(pair: Pair, corpus: Corpus, draw: float) -> Pair:
+    if draw < 2 * _HIDDEN_SHARE and corpus.has_words(pair) and corpus.photos_of(pair):
+        return replace(pair, hidden="image" if draw < _HIDDEN_SHARE else "text")
+    return pair

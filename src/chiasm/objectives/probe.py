@@ -1,0 +1,96 @@
+"""A linear classifier on the towers' vectors and the row's words. It starts as the zero-shot one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from chiasm.data.rows import Example, Row
+from chiasm.encoders.corpus import Corpus
+from chiasm.models.base import Model
+from chiasm.models.known_words import Bags, KnownWords
+from chiasm.models.network import Network
+from chiasm.models.space import Vectors
+from chiasm.nn.hardware import full_precision
+
+_PROMPTS = ("{}", "this is a photo of {}.")
+_MOST_WORDS = 8191
+# Inputs are scaled to this length, the words to twice it. Fitted weights then come out near 1.
+_GAIN = 10.0
+_TEXT_LIKENESS = 30.0  # What a cosine between a text and a class's name is worth, in logits.
+_FITTED_RATE = 0.1
+
+
+@dataclass(frozen=True)
+class ProbeInputs:
+    dense: Tensor  # [N, 2 E + 2]: both vectors, centred, and whether each is there
+    words: Bags
+    likeness: (
+        Tensor  # [N, classes, 3] to the classes' names: of the photo, the text beside one, the text alone
+    )
+
+
+class Probe(nn.Module):
+    names: Tensor
+    photo_logits: Tensor
+    means: Tensor
+    spreads: Tensor
+
+    def __init__(self, model: Model, classes: int) -> None:
+        super().__init__()
+        width = model.space.width
+        self.rate_share = 1.0 if model.architecture.unfrozen is None else _FITTED_RATE
+        self.known = KnownWords(model.architecture.vocabulary, _MOST_WORDS)
+        self.weight = nn.Parameter(torch.zeros(2 * width + 2, classes))
+        self.word_weight = nn.Parameter(torch.zeros(self.known.count, classes))
+        self.bias = nn.Parameter(torch.zeros(classes))
+        # Zero-shot, a photo speaks for itself, and a text only where there is none.
+        self.likeness_weight = nn.Parameter(torch.tensor([1.0, 0.0, 1.0]))
+        self.register_buffer("names", torch.zeros(classes, width))
+        self.register_buffer("photo_logits", torch.zeros(2))  # the towers' bias and scale
+        self.register_buffer("means", torch.zeros(2, 1, width))
+        self.register_buffer("spreads", torch.ones(2, 1, 1))
+
+    @torch.no_grad()
+    def name_classes(self, network: Network, corpus: Corpus, names: Sequence[str]) -> None:
+        texts = [prompt.format(name.replace("_", " ")) for name in names for prompt in _PROMPTS]
+        rows = [Row("", "", Example(text=text)) for text in texts]
+        vectors = network.vectors(Corpus(rows, corpus.tokenizer, corpus.store).extracted()).texts
+        self.names.copy_(F.normalize(vectors.unflatten(0, (len(names), -1)).sum(1)))
+        at_0, at_1 = network.body.space.logits(torch.tensor([0.0, 1.0], device=vectors.device))
+        self.photo_logits.copy_(torch.stack([at_0, at_1 - at_0]))
+        self.known.learn(corpus.tower_texts)
+
+    def fit_inputs(self, typical: Vectors) -> None:
+        for side, vectors in enumerate((typical.photos, typical.texts)):
+            if len(present := vectors[vectors.any(1)]):
+                self.means[side] = present.mean(0)
+                self.spreads[side] = (present - self.means[side]).norm(dim=1).mean().clamp(min=0.05)
+
+    def inputs(self, vectors: Vectors) -> ProbeInputs:
+        both = torch.stack([vectors.photos, vectors.texts])  # [2, N, E]
+        has_photo, has_text = present = both.any(2, keepdim=True)
+        with full_precision(both):
+            of_photo, of_text = both @ self.names.T  # [N, classes] each
+        of_photo = (self.photo_logits[0] + self.photo_logits[1] * of_photo) * has_photo
+        of_text = _TEXT_LIKENESS * (of_text - of_text.mean(1, keepdim=True))
+        return ProbeInputs(
+            torch.cat([*((both - self.means) / self.spreads * present), has_photo, has_text], 1),
+            self.known.bags(vectors.words),
+            torch.stack([of_photo, of_text * has_photo, of_text * ~has_photo], 2),
+        )
+
+    def logits(self, inputs: ProbeInputs) -> Tensor:
+        with full_precision(inputs.dense):
+            learnt = _GAIN * (inputs.dense @ self.weight + 2 * (inputs.words @ self.word_weight))
+            return learnt + inputs.likeness @ self.likeness_weight + self.bias
+
+    def size(self) -> Tensor:
+        """Half the squared length of the weights that a penalty applies to."""
+        squares = _GAIN**2 * (self.weight.square().sum() + self.word_weight.square().sum())
+        return (squares + self.likeness_weight.square().sum()) / 2
+
+    def forward(self, vectors: Vectors) -> Tensor:
+        return self.logits(self.inputs(vectors))

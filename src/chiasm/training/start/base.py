@@ -1,0 +1,96 @@
+"""What every kind of start does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from chiasm.config import Settings
+from chiasm.data.rows import Row, distinct_pictures
+from chiasm.encoders.corpus import Corpus, sentences_of, spread, unknown_share
+from chiasm.encoders.extractor import Extractor, Regions
+from chiasm.encoders.store import Store
+from chiasm.encoders.tokenizer import Tokenizer
+from chiasm.errors import DataError, SettingsError
+from chiasm.models import MODELS
+from chiasm.models.base import Architecture
+from chiasm.models.network import Network
+from chiasm.nn.hardware import Hardware
+from chiasm.runs.folder import RunConfig
+from chiasm.tasks.base import Task
+from chiasm.tasks.pretraining import Pretraining, require_fit
+from chiasm.training.data import TrainingData
+
+_UNUSABLE_UNKNOWN_SHARE = 0.2
+_PHOTOS_TO_SAMPLE = 256
+
+
+class Start(ABC):
+    own_settings: ClassVar[tuple[str, ...]] = ()  # Those that mean nothing to the other kinds.
+
+    tokenizer: Tokenizer
+
+    def __init__(self, settings: Settings, rows: Sequence[Row], model: str | None = None) -> None:
+        self.settings, self.model = settings, model or settings.model
+        self.trained_inputs: set[str] = set()
+        require_fit(settings.objectives or (), self.model)
+
+    @abstractmethod
+    def extractor(self, folder: Path, hardware: Hardware) -> Extractor:
+        """Put the extractor's files into `folder`."""
+
+    @abstractmethod
+    def architecture(self, photos: Sequence[Regions]) -> Architecture: ...
+
+    @abstractmethod
+    def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:
+        """Of the model, and of any head that is trained already."""
+
+    @abstractmethod
+    def start_heads(self, network: Network, task: Task, corpus: Corpus) -> None:
+        """Once the network is on its device."""
+
+    def build(self, task: type[Task], data: TrainingData, store: Store) -> tuple[RunConfig, Network, Corpus]:
+        """The new run's config, its network and its training corpus."""
+        pictures = distinct_pictures(data.train)
+        photos = [store.photo(picture.digest) for picture in spread(pictures, _PHOTOS_TO_SAMPLE)]
+        architecture, model = self.architecture(photos), MODELS[self.model]
+        if architecture.max_text_tokens > architecture.positions:
+            raise SettingsError(f"--max-text-tokens can be at most {architecture.positions} for this model.")
+        settings = self.settings.with_defaults(**model.defaults(architecture, self.settings))
+        if task is Pretraining:
+            settings = settings.with_defaults(objectives=list(model.default_objectives))
+        labels = task.labels_in(data.train)
+        chosen = task(settings, labels, model.offers)
+        config = RunConfig(
+            model=self.model,
+            architecture=architecture,
+            extractor=store.extractor.config,
+            task=task.name,
+            heads=[objective.head for objective in chosen.objectives()],
+            labels=labels,
+            sources=data.sources,
+            always_filled=data.always_filled,
+            data_digest=data.digest,
+            settings=settings,
+        )
+        corpus = Corpus(data.train, self.tokenizer, store).extracted()
+        torch.manual_seed(settings.seed)
+        network = config.new_network(store.extractor)
+        self.load_weights(network, chosen, corpus, photos)
+        network.to(network.hardware.device)
+        if task.text_describes_photo:
+            network.body.space.fit(corpus)
+        self.start_heads(network, chosen, corpus)
+        return config, network, corpus
+
+
+def texts_of(rows: Sequence[Row]) -> list[str]:
+    return [text for row in rows for text in sentences_of(row.example)]
+
+
+def refuse_foreign_text(tokenizer: Tokenizer, rows: Sequence[Row], source: str, advice: str) -> None:
+    if (unknown := unknown_share(tokenizer, rows)) > _UNUSABLE_UNKNOWN_SHARE:
+        raise DataError(f"{source} cannot spell {unknown:.0%} of this text. {advice}")
