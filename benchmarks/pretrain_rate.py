@@ -19,7 +19,8 @@ from pathlib import Path
 
 import train_step
 
-FLAGS = ["--size", "base", "--batch-size", "64", "--min-regions", "35", "--max-regions", "35", "--overwrite"]
+FLAGS = ["--model", "visualbert", "--size", "base", "--batch-size", "64", "--overwrite"]
+FLAGS += ["--min-regions", "35", "--max-regions", "35"]
 
 
 def bare_seconds(cache: str) -> float:

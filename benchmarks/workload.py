@@ -7,10 +7,12 @@ import numpy as np
 import tokenizers
 
 from chiasm.config import Settings
+from chiasm.data.labels import LabelSet
 from chiasm.data.rows import Example, Picture, Row
-from chiasm.encoders.cache import RegionCache
 from chiasm.encoders.corpus import Corpus
-from chiasm.encoders.regions import GRID, PIXELS, ExtractorConfig, RegionExtractor, Regions
+from chiasm.encoders.extractor import Regions
+from chiasm.encoders.regions import GRID, PIXELS, RegionExtractor, RegionsConfig
+from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import SpecialIds, Tokenizer
 from chiasm.models import MODELS
 from chiasm.models.base import Architecture
@@ -47,13 +49,13 @@ def draw_lengths(pairs: int, adaptive: bool) -> Lengths:
 def chiasm_stepper(lengths: Lengths, shape: StackShape, batch_size: int, hardware: Hardware) -> Stepper:
     """It reads regions from the disk cache, as training does. Point CHIASM_CACHE at a scratch folder."""
     rng = np.random.default_rng(0)
-    extractor = ExtractorConfig(detector=GRID, backbone=PIXELS, image_size=0, min_regions=0, max_regions=0)
-    cache = RegionCache(RegionExtractor(extractor, Path(), hardware))
+    extractor = RegionsConfig(detector=GRID, backbone=PIXELS, image_size=0, min_regions=0, max_regions=0)
+    cache = Store(RegionExtractor(extractor, Path(), hardware))
     rows = []
     for number, (words, regions) in enumerate(zip(lengths.words, lengths.regions, strict=True)):
         digest = f"{number:032x}"
         arrays = (rng.random((regions, width), np.float32) for width in (FEATURE_WIDTH, 4, 91))
-        cache[digest] = Regions(*(array.astype(np.float16) for array in arrays))
+        cache.photos[digest] = vars(Regions(*(array.astype(np.float16) for array in arrays)))
         text = " ".join(map(str, rng.integers(4, VOCABULARY, words - 2)))
         rows.append(Row(str(number), "", Example((Picture(b"", digest),), text)))
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "3"))
@@ -69,7 +71,7 @@ def chiasm_stepper(lengths: Lengths, shape: StackShape, batch_size: int, hardwar
     )
     fusion = MODELS["visualbert"](architecture)
     settings = Settings(batch_size=batch_size, objectives=list(fusion.default_objectives))
-    objectives = Pretraining(settings, []).objectives()
+    objectives = Pretraining(settings, LabelSet(), fusion.offers).objectives()
     network = Network(fusion, {each.head: each.new_head(fusion) for each in objectives}, hardware)
     corpus = Corpus(rows, Tokenizer(backend, SPECIAL), cache)
     return Stepper(network.to(hardware.device), objectives, corpus, settings)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from checkpoints import save_towers
 
 import chiasm
 from chiasm.cli import main
@@ -15,6 +16,7 @@ from chiasm.data.scenes import write_scenes
 # Equalities are stated in fp32; tests of bf16 ask for it by name.
 EXACT = {"precision": "fp32", "device": "cpu"}
 TINY = {"size": "tiny", **EXACT}
+VISUALBERT = {"model": "visualbert", **TINY}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -62,13 +64,13 @@ def captions(scenes):
 
 @pytest.fixture(scope="session")
 def pretrained(scenes, tmp_path_factory):
-    return chiasm.pretrain(scenes.captions, out=tmp_path_factory.mktemp("pretrained"), steps=10, **TINY)
+    return chiasm.pretrain(scenes.captions, out=tmp_path_factory.mktemp("pretrained"), steps=10, **VISUALBERT)
 
 
 @pytest.fixture(scope="session")
 def classifier(scenes, tmp_path_factory):
     out = tmp_path_factory.mktemp("classifier")
-    return chiasm.finetune(scenes.questions, out=out, task="classify", steps=40, **TINY)
+    return chiasm.finetune(scenes.questions, out=out, task="classify", steps=40, **VISUALBERT)
 
 
 @pytest.fixture
@@ -99,3 +101,10 @@ def cli(capsys, monkeypatch):
         return Outcome(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def towers(tmp_path_factory):
+    """The folder of a tiny SigLIP, to stand in for a pretrained one."""
+    save_towers("siglip", folder := tmp_path_factory.mktemp("towers"))
+    return str(folder)

@@ -64,6 +64,10 @@ def test_empty_or_absent_file(finetune, tmp_path):
         (["--column", "text"], ["ROLE=COLUMN"]),
         (["--column", "txt=text"], ["names no role", "'text'?"]),
         (["--model", "visualbret"], ["'visualbert'?"]),
+        (["--model", "google/siglip2-base-patch16-224"], ["--towers"]),
+        (["--detector", "grid"], ["chiasm has no use for --detector", "--model visualbert"]),
+        (["--model", "visualbert", "--unfreeze", "1"], ["no use for --unfreeze"]),
+        (["--size", "tiny", "--unfreeze", "1"], ["pretrained --towers"]),
         (["--task", "clasify"], ["'classify'?"]),
     ],
 )
@@ -156,7 +160,7 @@ def test_a_run_is_not_overwritten_unasked(finetune, scenes, classifier, tmp_path
     assert_refused(finetune(scenes.questions), "holds a run already")
     assert_refused(finetune(scenes.questions, "--overwrite", "--model", out), "also an input")
     assert_refused(
-        finetune(scenes.questions, "--overwrite", "--size", "tiny", "--detector", tmp_path), "no weights"
+        finetune(scenes.questions, "--overwrite", "--size", "tiny", "--towers", tmp_path), "no weights"
     )
     assert_refused(finetune(scenes.questions, "--resume", "--steps", "99"), "--steps 99", "began with 40")
     assert (out / "model.safetensors").read_bytes() == weights
@@ -177,7 +181,7 @@ def test_predictions_do_not_replace_their_input(cli, classifier, table, question
 
 def test_divergence_is_named_and_cannot_resume_on_other_data(questions, tmp_path):
     settings = {"out": tmp_path, "task": "classify", "steps": 9, "learning_rate": 1e30, **TINY}
-    with pytest.raises(chiasm.RunError, match="the classify loss is nan"):
+    with pytest.raises(chiasm.RunError, match=r"Training diverged: the \w+ loss is nan"):
         chiasm.finetune(questions, **settings)
     with pytest.raises(chiasm.RunError, match="not what it began with"):
         chiasm.finetune(questions[1:], resume=True, **settings)
@@ -240,5 +244,5 @@ def test_file_names_that_are_not_utf8(cli, finetune, questions, tmp_path):
         shutil.copy(image, folder / f"{number}.png")
     (folder / "broken.png").touch()
     assert finetune(tmp_path / "photos", "--size", "tiny", "--steps", "1").code == 0
-    assert len(chiasm.load(tmp_path / "run").config.labels) == 2
+    assert len(chiasm.load(tmp_path / "run").config.labels.names) == 2
     assert cli("predict", tmp_path / "run", tmp_path / "photos", "-o", tmp_path / "out.csv").code == 0

@@ -58,7 +58,17 @@ def test_a_table_with_its_own_names_from_training_to_prediction(cli, questions, 
 def test_pretraining_takes_several_tables(cli, captions, tmp_path):
     write_rows(tmp_path / "a.tsv", captions[:100])
     write_rows(tmp_path / "b.parquet", captions[100:])
-    flags = ["--size", "tiny", "--steps", "2", "--objectives", "masked-words,two-caption-match", "--json"]
+    flags = [
+        "--model",
+        "visualbert",
+        "--size",
+        "tiny",
+        "--steps",
+        "2",
+        "--objectives",
+        "masked-words,two-caption-match",
+        "--json",
+    ]
     outcome = cli("pretrain", tmp_path / "a.tsv", tmp_path / "b.parquet", "--out", tmp_path / "run", *flags)
     assert {"image_gain", "match_accuracy"} < set(json.loads(outcome.out))
     assert chiasm.load(tmp_path / "run").metrics["training_rows"] == sum(

@@ -21,7 +21,7 @@ def test_the_training_guide(cli, scenes, tmp_path, monkeypatch):
         assert outcome.code == 0, outcome.err
     assert Path("answers.csv").is_file()
     exec(block("python"), names := {})
-    assert names["answer"]["label"] in names["run"].config.labels
+    assert names["answer"]["label"] in names["run"].config.labels.names
 
 
 def test_ci_runs_the_readmes_test_command():

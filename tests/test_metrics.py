@@ -1,14 +1,28 @@
 import numpy as np
 import pytest
 
-from chiasm.metrics.classification import accuracy, macro_f1
+from chiasm.metrics.classification import accuracy, calibration_error, macro_f1, micro_f1
 from chiasm.metrics.retrieval import first_hit_ranks, recalls
 
 
 def test_classification_scores():
-    truth, predicted = np.array(list("aaabbc")), np.array(list("aabbbd"))
+    truth, predicted = (
+        np.array(list(row))[:, None] == np.array(list("abcde")) for row in ("aaabbc", "aabbbd")
+    )
     assert accuracy(truth, predicted) == pytest.approx(100 * 4 / 6)
     assert macro_f1(truth, predicted) == pytest.approx(100 * (0.8 + 0.8 + 0 + 0) / 4)
+
+
+def test_scores_of_several_labels():
+    truth, predicted = np.array([[[1, 1, 0], [0, 0, 0], [1, 0, 0]], [[1, 0, 0], [0, 0, 0], [1, 0, 1]]], bool)
+    assert accuracy(truth, predicted) == pytest.approx(100 / 3)
+    assert macro_f1(truth, predicted) == pytest.approx(100 / 3)
+    assert micro_f1(truth, predicted) == pytest.approx(100 * 4 / 6)
+
+
+def test_calibration_error_is_taken_band_by_band():
+    confidence, right = np.array([1, 1, 0.55, 0.55]), np.array([1, 0, 1, 1], bool)
+    assert calibration_error(confidence, right) == pytest.approx(100 * (0.5 + 0.45) / 2)
 
 
 def test_any_right_item_is_a_hit():

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import transformers
-from conftest import EXACT, TINY
+from conftest import EXACT, VISUALBERT
 from PIL import Image
 
 import chiasm
@@ -15,8 +15,8 @@ from chiasm.config import HardwareSettings, TableSettings
 from chiasm.data.columns import Needs
 from chiasm.data.rows import read_rows
 from chiasm.encoders.backbones import pixel_backbone
-from chiasm.encoders.cache import RegionCache
-from chiasm.encoders.regions import GRID, PIXELS, ExtractorConfig, RegionExtractor
+from chiasm.encoders.regions import GRID, PIXELS, RegionExtractor, RegionsConfig
+from chiasm.encoders.store import Store
 from chiasm.errors import RunError
 from chiasm.nn.hardware import choose_hardware
 
@@ -64,7 +64,7 @@ def backbone(tmp_path_factory):
 def extractor_in(folder, precision="fp32", **changes):
     config = {"detector": GRID, "backbone": PIXELS, "image_size": 96, "min_regions": 2, "max_regions": 5}
     hardware = choose_hardware(HardwareSettings(device="cpu", precision=precision))
-    return RegionExtractor.create(ExtractorConfig(**config | changes), folder, hardware)
+    return RegionExtractor.create(RegionsConfig(**config | changes), folder, hardware)
 
 
 @pytest.mark.parametrize("family", ["detr", "rt-detr", "yolos"])
@@ -106,7 +106,7 @@ def test_each_photo_is_extracted_once(questions, tmp_path, monkeypatch):
     )
     photo = tmp_path / "renamed.png"
     shutil.copy(questions[0]["image"], photo)
-    cache = RegionCache(extractor_in(tmp_path / "run"))
+    cache = Store(extractor_in(tmp_path / "run"))
 
     def extracted(table):
         counts.clear()
@@ -116,7 +116,7 @@ def test_each_photo_is_extracted_once(questions, tmp_path, monkeypatch):
     assert (extracted(questions), extracted(questions), extracted([{"image": photo}])) == (60, 0, 0)
     Image.new("RGB", (9, 9)).save(photo)
     assert extracted([{"image": photo}]) == 1
-    for path in cache.folder.rglob("*.safetensors"):
+    for path in cache.photos.folder.rglob("*.safetensors"):
         path.write_bytes(path.read_bytes()[:-5])
     assert extracted(questions) == 60
 
@@ -132,7 +132,7 @@ def test_the_cache_key_covers_all_that_shapes_the_regions(backbone, tmp_path):
 def test_a_run_holds_its_extractor(backbone, scenes, questions, tmp_path):
     detector = save_detector("detr", tmp_path / "detector")
     parts = {"detector": detector, "backbone": backbone}
-    first = chiasm.pretrain(scenes.captions, out=tmp_path / "first", steps=1, **parts, **TINY)
+    first = chiasm.pretrain(scenes.captions, out=tmp_path / "first", steps=1, **parts, **VISUALBERT)
     shutil.rmtree(detector)
     run = chiasm.finetune(
         scenes.questions, out=tmp_path / "a", model=first.path, task="classify", steps=1, **EXACT
@@ -151,5 +151,5 @@ def test_a_run_holds_its_extractor(backbone, scenes, questions, tmp_path):
 
 def test_a_model_of_the_wrong_kind_is_refused(backbone, scenes, tmp_path):
     with pytest.raises(RunError, match="Cannot load the detector"):
-        chiasm.pretrain(scenes.captions, out=tmp_path / "run", detector=backbone, **TINY)
+        chiasm.pretrain(scenes.captions, out=tmp_path / "run", detector=backbone, **VISUALBERT)
     assert not (tmp_path / "run").exists()

@@ -2,7 +2,7 @@ import pytest
 
 from chiasm.config import SplitSettings
 from chiasm.data.rows import Example, Picture, Row
-from chiasm.data.splits import OVERLAP, assign_splits
+from chiasm.data.splits import OVERLAP, assign_splits, select_split
 from chiasm.errors import DataError
 
 
@@ -35,14 +35,19 @@ def test_rows_tied_by_photos_or_groups_stay_together(seed):
 
 
 def test_a_rare_label_stays_in_training():
-    rows = [row(n, label=f"rare {n}") for n in range(30)] + [row(n, label="common") for n in range(30, 40)]
-    assert {each.label for each in assign_splits(rows, SplitSettings()) if each.split == "val"} == {"common"}
+    rows = [row(n, labels=(f"rare {n}",)) for n in range(30)] + [
+        row(n, labels=("common",)) for n in range(30, 40)
+    ]
+    assert {each.labels[0] for each in assign_splits(rows, SplitSettings()) if each.split == "val"} == {
+        "common"
+    }
 
 
 def test_a_test_photo_is_not_trained_on():
     rows = [row(1, split="train"), row(2, split="train"), row(2, split="test"), row(3, split="val")]
     assert [each.split for each in assign_splits(rows, SplitSettings())] == ["train", OVERLAP, "test", "val"]
     assert assign_splits(rows, SplitSettings(allow_overlap=True)) == rows
+    assert select_split(rows, "train", lambda: assign_splits(rows, SplitSettings())) == rows[:1]
 
 
 def test_one_photo_cannot_be_split():

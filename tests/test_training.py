@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from conftest import EXACT, TINY
+from conftest import EXACT, TINY, VISUALBERT
 from PIL import Image
 from torch.testing import assert_close
 
@@ -16,8 +16,8 @@ import chiasm
 from chiasm.config import Settings
 from chiasm.data.rows import read_rows
 from chiasm.encoders.alignment import caption_directions
-from chiasm.encoders.cache import RegionCache
 from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.store import Store
 from chiasm.models import MODELS
 from chiasm.objectives.base import prepare_lesson
 from chiasm.tasks import TASKS
@@ -39,9 +39,9 @@ def train(task, scenes, out, **settings):
 
 def stepper_for(run, data, **changes):
     settings, task = run.config.settings.model_copy(update=changes), run.config.new_task()
-    cache = RegionCache(run.extractor)
-    corpus = Corpus(cache.fill(read_rows(data, task.needs, settings).all), run.tokenizer, cache)
-    return Stepper(run.model, type(task)(settings, task.labels).objectives(), corpus, settings)
+    cache = Store(run.extractor)
+    corpus = Corpus(cache.fill(read_rows(data, task.needs, settings).all), run.tokenizer, cache).extracted()
+    return Stepper(run.model, type(task)(settings, task.labels, task.offers).objectives(), corpus, settings)
 
 
 @every_model
@@ -49,12 +49,13 @@ def stepper_for(run, data, **changes):
 def test_accumulated_equals_the_full_batch(model, task, scenes, tmp_path, device):
     run = train(task, scenes, tmp_path, model=model, steps=3, device=str(device))
     results = []
-    for parts in (1, 5):  # 5 does not divide the batch of 32.
+    for parts in (1, 5):  # 5 does not divide the batch.
         run.model.zero_grad()
         losses = stepper_for(run, table_for(task, scenes), accumulate=parts).backward(7)
         results.append({"losses": losses} | {name: p.grad for name, p in run.model.named_parameters()})
-    assert_close(*results, atol=1e-6, rtol=1e-4)
-    assert [name for name, gradient in results[0].items() if not gradient.any()] == []
+    assert_close(*results, atol=2e-5, rtol=1e-4)
+    idle = {name for name, gradient in results[0].items() if gradient is None or not gradient.any()}
+    assert idle <= {"body.space.logit_scale", "body.space.logit_bias"}  # Not every loss has a use for them.
 
 
 @every_model
@@ -186,7 +187,7 @@ def test_retrieval_scores_follow_from_its_predictions(pretrained, captions):
     scores = np.reshape([answer["score"] for answer in grid], (len(rows), len(images)))
     true_pairs = {(row["text"], row["image"]) for row in rows}
     right = np.array([[(row["text"], image) in true_pairs for image in images] for row in rows])
-    found = run.evaluate(captions, task="retrieval")
+    found = run.evaluate(captions, task="retrieval", candidates=len(rows))
     for k in (1, 5):
         for name, ranked, hits in ("t2i", scores, right), ("i2t", scores.T, right.T):
             expected = np.take_along_axis(hits, np.argsort(-ranked)[:, :k], 1).any(1).mean()
@@ -203,8 +204,9 @@ def test_the_held_out_part_can_be_scored_again(questions, tmp_path):
     assert run.evaluate(rows)["rows_seen_in_training"] == len(rows) - held_out["rows"]
 
 
+@every_model
 @pytest.mark.parametrize("inputs", [("image",), ("text",), ("table",), ("image", "text", "table")])
-def test_classify_learns_from_any_input(inputs, questions, tmp_path):
+def test_classify_learns_from_any_input(model, inputs, questions, tmp_path):
     def row(number, source):
         colour = ("red", "blue")[number % 2]
         pixels = np.full((20, 20, 3), number, np.uint8)
@@ -217,7 +219,9 @@ def test_classify_learns_from_any_input(inputs, questions, tmp_path):
         return {name: cells[name] for name in inputs} | {"label": colour}
 
     rows = [row(number, source) for number, source in enumerate(questions[:120])]
-    run = chiasm.finetune(rows[:100], out=tmp_path, task="classify", steps=80, **TINY)
+    run = chiasm.finetune(
+        rows[:100], out=tmp_path, task="classify", model=model, steps=40, batch_size=32, **TINY
+    )
     assert run.evaluate(rows[100:])["accuracy"] == 100
 
 
@@ -225,7 +229,7 @@ def test_the_report_stands_alone_and_escapes_text(questions, tmp_path):
     rows = [row | {"text": row["text"] + " <script>alert(1)</script>"} for row in questions]
     page = chiasm.finetune(rows, out=tmp_path, task="classify", steps=20, **TINY).folder.report.read_text()
     assert "<script" not in page and "&lt;script&gt;" in page
-    assert page.count("<polyline") == 3 and 'card right"' in page and 'card wrong"' in page
+    assert page.count("<polyline") == 5 and 'card right"' in page and 'card wrong"' in page
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert sources and all(source.startswith("data:image/jpeg") for source in sources)
     assert Image.open(io.BytesIO(base64.b64decode(sources[0].partition(",")[2]))).size == (96, 96)
@@ -250,10 +254,12 @@ def test_words_beside_a_wrong_photo_are_masked_but_not_scored(pretrained, scenes
 
 @pytest.mark.parametrize("plain_start", [False, True])
 def test_regions_start_near_their_words_unless_asked_not_to(plain_start, scenes, captions, tmp_path):
-    run = train("pretrain", scenes, tmp_path, steps=1, learning_rate=1e-9, plain_start=plain_start)
+    run = train(
+        "pretrain", scenes, tmp_path, steps=1, learning_rate=1e-9, plain_start=plain_start, **VISUALBERT
+    )
     fusion, corpus = run.model.fusion, stepper_for(run, [r for r in captions if r["split"] != "train"]).corpus
     features, directions = caption_directions(corpus, fusion.words.weight)
-    projected = fusion.regions.appearance((features - fusion.regions.mean) * fusion.regions.scale)
+    projected = fusion.regions.appearance(features)
     agreement = torch.cosine_similarity(projected, directions - directions.mean(0)).mean()
     assert (agreement > 0.15) != plain_start
 

@@ -8,12 +8,14 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 from chiasm.config import HardwareSettings, TrainingSettings
-from chiasm.encoders.bert import load_bert, rename
+from chiasm.data.labels import LabelSet
+from chiasm.encoders.bert import RENAMES, load_bert
 from chiasm.encoders.corpus import Sample
-from chiasm.encoders.regions import Regions
+from chiasm.encoders.extractor import Regions
+from chiasm.encoders.renaming import rename
 from chiasm.encoders.tokenizer import SpecialIds
 from chiasm.errors import RunError
-from chiasm.models.base import Architecture
+from chiasm.models.base import Architecture, Origin
 from chiasm.models.network import Network
 from chiasm.models.visualbert import VisualBert
 from chiasm.nn.blocks import StackShape
@@ -45,7 +47,7 @@ def network_for(stack, positions, feature_width, device="cpu"):
         dropout=0.1,
     )
     fusion, settings = VisualBert(architecture), TrainingSettings()
-    heads = {each.head: each(settings, []).new_head(fusion) for each in (MaskedWords, Match)}
+    heads = {each.head: each(settings, LabelSet()).new_head(fusion) for each in (MaskedWords, Match)}
     return Network(fusion, heads, choose_hardware(HardwareSettings(device=str(device)))).to(device).eval()
 
 
@@ -65,7 +67,9 @@ def test_forward_equals_transformers(device):
     config = transformers.VisualBertConfig(**SIZES, intermediate_size=56, visual_embedding_dim=20 + 6)
     theirs = scrambled(transformers.VisualBertForPreTraining(config))
     ours = network_for(StackShape(width=32, layers=2, heads=4, inner_width=56), 512, 20, device)
-    weights = rename({name.removeprefix("visual_bert."): v for name, v in theirs.state_dict().items()})
+    weights = rename(
+        {name.removeprefix("visual_bert."): v for name, v in theirs.state_dict().items()}, RENAMES
+    )
     visual = theirs.visual_bert.embeddings
     ours.heads["masked-words"].load_state_dict(
         {name.removeprefix("word_head."): weights.pop(name) for name in list(weights) if "word_head" in name}
@@ -73,12 +77,13 @@ def test_forward_equals_transformers(device):
     ours.heads["match"].load_state_dict(theirs.cls.seq_relationship.state_dict())
     ours.fusion.load_state_dict(
         weights
+        | ours.fusion.space.state_dict(prefix="space.")
         | {
             "regions.appearance.weight": visual.visual_projection.weight[:, :20],
             "regions.appearance.bias": visual.visual_projection.bias,
             "regions.geometry.weight": visual.visual_projection.weight[:, 20:],
-            "regions.mean": torch.zeros(20),
-            "regions.scale": torch.ones(()),
+            "regions.appearance.mean": torch.zeros(20),
+            "regions.appearance.scale": torch.ones(20),
             "visual_position": visual.visual_position_embeddings.weight[0],
             "visual_segments.weight": visual.visual_token_type_embeddings.weight,
         }
@@ -115,7 +120,7 @@ def test_any_bert_family_start_equals_its_source(tmp_path, family):
     theirs.save_pretrained(tmp_path)
     text = load_bert(tmp_path, family)
     ours = network_for(text.stack, len(text.weights["positions.weight"]), 1)
-    ours.fusion.start_from(text.weights, [])
+    ours.fusion.start_from(Origin(text.weights))
     batch = reading_all(ours.fusion.collate([Sample((np.arange(10, 10 + n),), ()) for n in (7, 2)]))
     ids, mask = (
         padded(batch.words.ids, batch.words.lengths, config.pad_token_id),

@@ -71,11 +71,12 @@ def findings(found: "Findings") -> None:
         "No estimate": found.no_estimate,
     }
     if cost := found.estimate:
-        texts = f" and {cost.texts_to_extract:,} texts" if cost.texts_to_extract else ""
+        new = f"{cost.photos_to_extract:,} new photos"
+        new += f" and {cost.texts_to_extract:,} texts" if cost.texts_to_extract else ""
         lines |= {
             "Starts from": cost.starts_from,
             "Long texts": f"{cost.cut_rows:,} training rows will be cut",
-            "Extraction": f"{cost.photos_to_extract:,} new photos{texts}, about {clock(cost.extraction_seconds)}",
+            "Extraction": f"{new}, about {clock(cost.extraction_seconds)}",
             "Training": f"{cost.steps:,} steps, about {clock(cost.training_seconds)} on {cost.hardware}",
             "Disk": f"{decimal(cost.cache_bytes)} for the cache, {decimal(cost.run_bytes)} for the run",
         }

@@ -22,6 +22,7 @@ _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # How pandas and spreadsheets' exporters write a list into one cell. NumPy leaves out the commas.
 _WRITTEN_LIST = re.compile(rf"\[\s*(?:{_QUOTED}(?:\s*,)?\s*)*\]")
 _WRITTEN_INTEGERS = re.compile(r"\[\s*\d+(?:\s*,\s*\d+)*\s*\]")
+_TICKS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
 _TAKES_SEVERAL = ("image", "table", "label")
 
 
@@ -51,6 +52,12 @@ class Source:
             return _FIELD.sub(lambda field: values[column_key(field[1])], self.written) if filled else None
         if self.role == "table" and self.keys != ("table",):
             return {key: cells.get(key) for key in self.keys}
+        if self.role == "label" and self.keys[1:]:
+            marks = [as_text(cells.get(key)).casefold() for key in self.keys]
+            if any(marks) and all(mark in _TICKS for mark in marks):  # One column for each label.
+                return [
+                    name for name, mark in zip(self.written.split(","), marks, strict=True) if _TICKS[mark]
+                ]
         return [cells.get(key) for key in self.keys] if self.keys[1:] else cells.get(self.keys[0])
 
 

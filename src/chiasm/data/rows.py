@@ -220,7 +220,9 @@ def _fields(cell: Any) -> tuple[tuple[str, str], ...]:
 
 
 def _pictures(cell: Any, folder: Path, separator: str | None) -> tuple[Picture, ...]:
-    items = as_list(cell, separator)
+    # A separator may be part of a file's name too.
+    is_file = separator and isinstance(cell, str) and os.path.isfile(folder / cell.strip())  # noqa: PTH113
+    items = None if is_file else as_list(cell, separator)
     found = [
         photo for item in ([cell] if items is None else items) if (photo := _photo(item, folder)) is not None
     ]

@@ -116,7 +116,8 @@ class Network(nn.Module):
         if cut := self.body.cut_rows(corpus):
             limit = self.body.architecture.max_text_tokens
             log.warning(
-                f"Cut the text of {len(cut):,} of {len(corpus):,} rows to {limit} tokens, first {cut[0].place}."
+                f"Cut the text of {len(cut):,} of {len(corpus):,} rows to {limit} tokens, "
+                f"first {cut[0].place}."
             )
         if (unknown := unknown_share(corpus.tokenizer, corpus.rows)) > TOLERABLE_UNKNOWN_SHARE:
             log.warning(f"This model cannot spell {unknown:.0%} of the text.")

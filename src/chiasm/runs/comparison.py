@@ -26,6 +26,6 @@ def leak_note(metrics: Mapping[str, Any]) -> str | None:
     if text < whole - _NEARLY_AS_GOOD or text < image + _CLEARLY_BETTER:
         return None
     return (
-        f"The text alone gives an accuracy of {text:.1f}, and the image alone {image:.1f}. If the text states "
-        "the label, as product titles often do, expect less on rows whose text does not."
+        f"The text alone gives an accuracy of {text:.1f}, and the image alone {image:.1f}. If the text "
+        "states the label, as product titles often do, expect less on rows whose text does not."
     )

@@ -275,7 +275,8 @@ def _refuse_unknown_labels(rows: Sequence[Row], labels: LabelSet) -> None:
         unknown = labels.unknown(strange)
         first = next(iter(unknown))
         raise DataError(
-            f"{strange[0].place}: the model does not have the label {first!r}. {suggest(first, labels.names)} "
+            f"{strange[0].place}: the model does not have the label {first!r}. "
+            f"{suggest(first, labels.names)} "
             f"Rows with unknown labels: {len(strange):,} ({listing(unknown, 5)}). "
             "To count them as wrong answers, pass --score-unknown-labels."
         )

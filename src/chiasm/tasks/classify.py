@@ -104,7 +104,7 @@ class Classify(Task):
         return self._answers(network, self._logits(network, corpus, self._vectors(network, corpus)))
 
     def _tune(self, network: Network, corpus: Corpus, truth: np.ndarray) -> tuple[Tensor, Vectors | None]:
-        """In turn: the share of the towers' training, the branches' weights, and the lift for rare classes."""
+        """In turn: the share of the towers' training, the branches' weights, the lift for rare classes."""
         space, blend, exclusive = network.body.space, network.blend, not self.labels.several
         known = torch.from_numpy(truth[:, : len(self.labels.names)])
         fused = {"fusion": _by_fusion(network, corpus)} if "fusion" in self.offers else {}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from chiasm.config import HardwareSettings, PathLike, Settings, flag, read_settings
+from chiasm.config import HardwareSettings, PathLike, Settings, TableSettings, flag, read_settings
 from chiasm.console import log
 from chiasm.data.rows import count_seen
 from chiasm.data.tables import Data
@@ -28,7 +28,12 @@ from chiasm.training.start import start_kind
 from chiasm.training.step import Stepper
 
 # These change no result, or only its rounding, so a resumed run may differ in them.
-_FREE_ON_RESUME = {*HardwareSettings.model_fields, "accumulate", "column", "encoding", "max_bad_fraction"}
+_FREE_ON_RESUME = {
+    *HardwareSettings.model_fields,
+    "accumulate",
+    *TableSettings.model_fields,
+    "max_bad_fraction",
+}
 
 
 def pretrain(
