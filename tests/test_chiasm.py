@@ -144,3 +144,17 @@ def test_known_words_keep_their_slots_until_commoner_ones_need_them():
 def test_an_objective_that_does_not_fit_is_refused(scenes, tmp_path):
     with pytest.raises(chiasm.SettingsError, match="siglip can train on: contrast"):
         chiasm.pretrain(scenes.captions, out=tmp_path, model="siglip", objectives="match")
+
+
+def test_pretraining_on_match_alone_is_used_for_retrieval(scenes, tmp_path):
+    run = chiasm.pretrain(scenes.captions, out=tmp_path, size="tiny", objectives="match", steps=2, **EXACT)
+    assert (
+        run.metrics["validation"]["t2i_r1"]
+        == run.evaluate(scenes.captions, task="retrieval", split="val")["t2i_r1"]
+    )
+
+
+def test_a_few_rows_do_not_replace_an_earlier_shortlist(pretrained, captions, tmp_path):
+    few = [row | {"split": ""} for row in captions[:30]]
+    run = chiasm.finetune(few, task="retrieval", model=pretrained.path, out=tmp_path, steps=1, **EXACT)
+    assert_close(run.model.body.space.state_dict(), pretrained.model.body.space.state_dict())

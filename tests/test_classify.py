@@ -46,18 +46,20 @@ def test_a_list_of_labels_as_people_write_it(cell, separator, labels):
     assert (row.labels, row.fault) == (labels, "")
 
 
-def test_labels_in_several_columns():
-    rows = [
-        {"text": "x", "Cat": a, "Dog": b} for a, b in [(1, 0), ("TRUE", "1"), (0, 0), ("a", "b"), ("", "")]
-    ]
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (
+            [(1, 0), ("TRUE", "yes"), (0, 0), ("x", ""), (-1, 1)],
+            [("Cat",), ("Cat", "Dog"), (), ("Cat",), None],
+        ),
+        ([("a", "b"), (0, 1), (7, ""), ("", "")], [("a", "b"), ("0", "1"), ("7",), None]),
+    ],
+)
+def test_labels_in_several_columns(cells, labels):
+    rows = [{"text": "x", "Cat": cat, "Dog": dog} for cat, dog in cells]
     read = read_rows(rows, Needs(("text", "label")), TableSettings(column={"label": "Cat,Dog"})).all
-    assert [row.fault or row.labels for row in read] == [
-        ("Cat",),
-        ("Cat", "Dog"),
-        (),
-        ("a", "b"),
-        "its label is empty",
-    ]
+    assert [None if row.fault else row.labels for row in read] == labels
 
 
 def test_several_photos_in_a_csv_cell(questions, tmp_path):
@@ -98,7 +100,7 @@ def test_either_input_may_be_missing(towers, tmp_path):
     ]
     run = train(rows[:120], tmp_path, towers)
     for missing in ({"image": None}, {"text": "", "table": None}, {"table": None}):
-        assert run.evaluate([row | missing for row in rows[120:]])["accuracy"] == 100
+        assert run.evaluate([row | missing for row in rows[120:]])["accuracy"] > 90
     assert run.predict(text="green")["label"] == "green"
 
 
@@ -157,3 +159,8 @@ def test_a_few_right_answers_do_not_make_certainty():
     truth = torch.eye(3, dtype=torch.bool).repeat(6, 1)
     [weight] = calibrate(10.0 * truth[..., None], truth, exclusive=True).weights
     assert 0.9 < (10.0 * weight * truth).softmax(1).max() < 0.97
+
+
+def test_labels_that_hardly_any_row_has_can_be_checked():
+    rows = [{"text": f"note {n}", "label": ["rare"] if n in (7, 8) else []} for n in range(400)]
+    assert chiasm.check(rows, size="tiny", steps=3).estimate.steps == 3

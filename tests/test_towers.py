@@ -119,7 +119,7 @@ def test_zero_shot_classes_are_their_names(cli, photos, tmp_path):
     answer = json.loads(cli("predict", tmp_path / "towers", "--image", rows[1]["image"], *flags).out)
     assert (answer["label"], answer["confidence"]) == (
         rows[1]["label"],
-        pytest.approx(chances[1].max(), abs=1e-4),
+        pytest.approx(float(chances[1].max()), abs=1e-4),
     )
     every_name = [{"image": rows[0]["image"], "label": name, "split": "train"} for name in names]
     table = every_name + [row | {"split": "test"} for row in rows]
@@ -156,6 +156,15 @@ def test_a_second_run_extracts_nothing(towers, captions, tmp_path, monkeypatch):
     run = chiasm.finetune(captions, task="retrieval", out=tmp_path / "run", towers=towers, steps=2, **EXACT)
     run.evaluate(captions)
     assert counts == once
+
+
+def test_of_a_large_collection_only_the_vectors_are_cached(towers, captions, tmp_path, monkeypatch):
+    expected = vectors(chiasm.load(towers, **EXACT), captions, "image")
+    monkeypatch.setenv("CHIASM_CACHE", str(tmp_path))
+    monkeypatch.setattr("chiasm.runs.zero_shot.MOST_PHOTOS_KEPT_WHOLE", 10)
+    chiasm.embed(towers, captions[:1], **EXACT)
+    assert_close(vectors(chiasm.load(towers, **EXACT), captions, "image"), expected)
+    assert [len(list((tmp_path / kind).rglob("*.safetensors"))) for kind in ("photos", "vectors")] == [1, 59]
 
 
 def test_embed_writes_ids_and_unit_vectors(cli, towers, captions, tmp_path):

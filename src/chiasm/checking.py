@@ -131,7 +131,7 @@ def _undecodable(pictures: Sequence[Picture]) -> dict[str, str]:
 def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estimate:
     hardware = choose_hardware(settings)
     start = start_kind(settings)(settings, data.train)
-    few = list(spread(data.train, _ROWS_TO_TIME))
+    few = [*spread(data.train, _ROWS_TO_TIME), max(data.train, key=lambda row: len(row.labels))]
     with tempfile.TemporaryDirectory() as scratch:
         memory = Store(start.extractor(Path(scratch, "extractor"), hardware), shared=False)
         cache, everything = Store(memory.extractor), Corpus(data.train + data.val, start.tokenizer, memory)

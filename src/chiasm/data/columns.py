@@ -22,7 +22,11 @@ _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # How pandas and spreadsheets' exporters write a list into one cell. NumPy leaves out the commas.
 _WRITTEN_LIST = re.compile(rf"\[\s*(?:{_QUOTED}(?:\s*,)?\s*)*\]")
 _WRITTEN_INTEGERS = re.compile(r"\[\s*\d+(?:\s*,\s*\d+)*\s*\]")
-_TICKS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
+_TICKS = {
+    **dict.fromkeys(["1", "1.0", "true", "yes", "y", "x", "✓", "√", "是"], True),
+    **dict.fromkeys(["0", "0.0", "false", "no", "n", "否", ""], False),
+}
+_LEAST_TICKS_SHARE = 0.7
 _TAKES_SEVERAL = ("image", "table", "label")
 
 
@@ -43,6 +47,7 @@ class Source:
     written: str
     keys: tuple[str, ...]
     is_template: bool = False
+    is_ticks: bool = False  # Each column is a label, and its cells say whether it applies.
 
     def read(self, cells: Mapping[str, Any]) -> Any:
         if self.is_template:
@@ -52,12 +57,12 @@ class Source:
             return _FIELD.sub(lambda field: values[column_key(field[1])], self.written) if filled else None
         if self.role == "table" and self.keys != ("table",):
             return {key: cells.get(key) for key in self.keys}
-        if self.role == "label" and self.keys[1:]:
-            marks = [as_text(cells.get(key)).casefold() for key in self.keys]
-            if any(marks) and all(mark in _TICKS for mark in marks):  # One column for each label.
-                return [
-                    name for name, mark in zip(self.written.split(","), marks, strict=True) if _TICKS[mark]
-                ]
+        if self.is_ticks:
+            marks = {name: as_text(cells.get(column_key(name))) for name in self.written.split(",")}
+            for name, mark in marks.items():
+                if mark.casefold() not in _TICKS:
+                    raise DataError(f"its {name} is {mark!r}, where other rows say yes or no")
+            return [name for name, mark in marks.items() if _TICKS[mark.casefold()]]
         return [cells.get(key) for key in self.keys] if self.keys[1:] else cells.get(self.keys[0])
 
 
@@ -146,5 +151,12 @@ def _parse(role: str, written: str, table: Table) -> Source:
         if fields := _FIELD.findall(written):
             return Source(role, written, tuple(map(column_key, fields)), is_template=True)
         if role in _TAKES_SEVERAL:
-            return Source(role, written, tuple(map(column_key, written.split(","))))
+            keys = tuple(map(column_key, written.split(",")))
+            return Source(role, written, keys, is_ticks=role == "label" and _are_ticks(table, keys))
     return Source(role, written, (column_key(written),))
+
+
+def _are_ticks(table: Table, keys: tuple[str, ...]) -> bool:
+    cells = (as_text(record.cells.get(key)).casefold() for record in table.records for key in keys)
+    marks = [cell in _TICKS for cell in cells if cell]
+    return sum(marks) > _LEAST_TICKS_SHARE * len(marks)

@@ -174,7 +174,7 @@ def _to_row(
     group_by: str | None,
     separator: str | None,
 ) -> Row:
-    cells = {role: source.read(record.cells) for role, source in sources.items()}
+    cells = {role: source.read(record.cells) for role, source in sources.items() if role != "label"}
     row_id, place = writable(as_text(cells.get("id"))) or str(number), f"{table.name}, {record.place}"
     written_split = as_text(cells.get("split"))
     split = SPLIT_NAMES.get(written_split.lower(), "")
@@ -184,7 +184,8 @@ def _to_row(
         if written_split and not split:
             raise DataError(f"its split is {written_split!r}, not train, val or test")
         pictures = _pictures(cells.get("image"), table.folder, separator)
-        text, labels = _one_text(cells.get("text"), "text"), _labels(cells.get("label"), separator)
+        text = _one_text(cells.get("text"), "text")
+        labels = _labels(sources["label"].read(record.cells), separator) if "label" in sources else None
         fields = _fields(cells.get("table"))
         filled = {"image": pictures, "text": text, "table": fields, "label": labels is not None}
         if empty := [role for role in needs.required if not filled[role]]:

@@ -22,6 +22,7 @@ from chiasm.nn.hardware import Hardware
 
 # A JPEG is decoded at a reduced size only while that leaves this many pixels for each one that is kept.
 _OVERSAMPLING = 4
+_LONGEST_STRIP = 16
 
 _T = TypeVar("_T", bound=Tower)
 
@@ -155,12 +156,14 @@ def _resized(image: Image.Image, rules: PixelRules) -> Image.Image:
         return image.resize((rules.size, rules.size), rules.resample)
     if rules.fit == "flexible":
         return image.resize(_flexible_size(image.size, rules), rules.resample)
+    # A long thin strip would grow to gigabytes, and only its middle is kept.
+    x, y = (max(side - _LONGEST_STRIP * min(image.size), 0) // 2 for side in image.size)
+    image = image.crop((x, y, image.width - x, image.height - y))
     width, height = (int(rules.short_side * side / min(image.size)) for side in image.size)
     left, top = (width - rules.size) // 2, (height - rules.size) // 2
-    # Only the middle is resampled, or a long thin strip could grow to gigabytes.
-    x, y = image.width / width, image.height / height
-    box = (left * x, top * y, (left + rules.size) * x, (top + rules.size) * y)
-    return image.resize((rules.size, rules.size), rules.resample, box)
+    return image.resize((width, height), rules.resample).crop(
+        (left, top, left + rules.size, top + rules.size)
+    )
 
 
 def _flexible_size(size: tuple[int, int], rules: PixelRules) -> tuple[int, int]:

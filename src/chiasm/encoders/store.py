@@ -20,13 +20,16 @@ _WORTH_A_MESSAGE = 20
 
 
 class Store:
-    """`shared` keeps them in the cache on the disk; otherwise they last as long as this object."""
+    """`shared` keeps them in the cache on the disk; otherwise they last as long as this object.
 
-    def __init__(self, extractor: Extractor, shared: bool = True) -> None:
-        self.extractor = extractor
-        self.photos, self.texts = (
+    With `vectors_only`, no more than its vector is kept of a photo that is not stored whole already.
+    """
+
+    def __init__(self, extractor: Extractor, shared: bool = True, vectors_only: bool = False) -> None:
+        self.extractor, self.vectors_only = extractor, vectors_only
+        self.photos, self.vectors, self.texts = (
             DiskShelf(cache_folder() / kind / extractor.identity) if shared else MemoryShelf()
-            for kind in ("photos", "texts")
+            for kind in ("photos", "vectors", "texts")
         )
 
     def photo(self, digest: str) -> Regions:
@@ -36,13 +39,15 @@ class Store:
         return self.photos.part(digest, "features")
 
     def photo_vector(self, digest: str) -> np.ndarray:
-        return self.photos.part(digest, "vector")
+        return (self.vectors if self._is_brief(digest) else self.photos).part(digest, "vector")
 
     def text(self, ids: np.ndarray) -> np.ndarray:
         return self.texts.part(_key(ids), "values")
 
     def absent(self, rows: Sequence[Row]) -> list[Picture]:
-        return [picture for picture in distinct_pictures(rows) if picture.digest not in self.photos]
+        return [
+            p for p in distinct_pictures(rows) if not (self._is_brief(p.digest) or p.digest in self.photos)
+        ]
 
     def absent_texts(self, texts: Iterable[np.ndarray]) -> list[np.ndarray]:
         distinct = {_key(ids): ids for ids in texts} if self.extractor.reads_text else {}
@@ -57,6 +62,8 @@ class Store:
             for picture, result in _extract_all(self.extractor, absent):
                 if isinstance(result, DataError):
                     faults[picture.digest] = str(result)
+                elif self.vectors_only:
+                    self.vectors[picture.digest] = {"vector": result.vector}
                 else:
                     self.photos[picture.digest] = vars(result)
                 bar.advance()
@@ -72,6 +79,9 @@ class Store:
                 for ids, values in zip(some, self.extractor.extract_texts(some), strict=True):
                     self.texts[_key(ids)] = {"values": values}
                 bar.advance(len(some))
+
+    def _is_brief(self, digest: str) -> bool:
+        return self.vectors_only and digest in self.vectors
 
 
 def _key(ids: np.ndarray) -> str:

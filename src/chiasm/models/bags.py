@@ -19,9 +19,11 @@ from chiasm.nn.ridge import correlate
 _WIDTH, _MOST_WORDS, _MOST_ROWS = 128, 3071, 32_000
 _ROWS_AT_ONCE = 2048
 _SCALE = 10.0
+_FAMILIAR_SHARE = 0.8
 
 
 class BagSpace(Space):
+    fitted_rows: Tensor
     rarity: Tensor
     text_map: Tensor
     text_mean: Tensor
@@ -31,6 +33,7 @@ class BagSpace(Space):
     def __init__(self, vocabulary: int, feature_width: int) -> None:
         super().__init__(_WIDTH)
         self.known = KnownWords(vocabulary, _MOST_WORDS)
+        self.register_buffer("fitted_rows", torch.tensor(0))
         self.register_buffer("rarity", torch.zeros(self.known.count))
         for side, width in ("text", self.known.count), ("photo", feature_width):
             self.register_buffer(f"{side}_map", torch.zeros(width, _WIDTH))
@@ -38,11 +41,15 @@ class BagSpace(Space):
 
     @property
     def is_fitted(self) -> bool:
-        return bool(self.rarity.any())
+        return bool(self.fitted_rows)
 
     def fit(self, captions: Corpus) -> None:
         pairs = spread(captions.own_pairs(), _MOST_ROWS)
         texts = [np.concatenate(captions.sentences[pair.text]) for pair in pairs]
+        familiar = float((self.known.bags(texts).slots > 0).float().mean()) > _FAMILIAR_SHARE
+        if familiar and len(pairs) < self.fitted_rows:  # An earlier stage knew these words from more rows.
+            return
+        self.fitted_rows.fill_(len(pairs))
         self.known.learn(texts)
         counts = self.known.bags(texts).slots.bincount(minlength=self.known.count)
         self.rarity = ((len(pairs) + 1) / counts).log().where(counts > 0, 0)

@@ -32,7 +32,7 @@ class Blend(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         has_towers = "towers" in model.offers
-        # `balance` is how far a classifier makes up for the rarity of a class, from 0 to 1.
+        # `balance` is how far a classifier makes up for the rarity of a class.
         start = {"towers": has_towers, "fusion": not has_towers, "shift": 0, "balance": 0}
         for name, value in start.items():
             self.register_buffer(name, torch.tensor(float(value)))
@@ -118,6 +118,13 @@ class Network(nn.Module):
             log.warning(
                 f"Cut the text of {len(cut):,} of {len(corpus):,} rows to {limit} tokens, "
                 f"first {cut[0].place}."
+            )
+        elif (towers := self.body.architecture.towers) and (
+            long := sum(len(ids) > towers.words.room for ids in corpus.tower_texts)
+        ):
+            log.warning(
+                f"{long:,} of {len(corpus):,} rows pass the text tower's {towers.words.length} tokens. "
+                "Only the lighter parts of the model read their ends."
             )
         if (unknown := unknown_share(corpus.tokenizer, corpus.rows)) > TOLERABLE_UNKNOWN_SHARE:
             log.warning(f"This model cannot spell {unknown:.0%} of the text.")

@@ -12,7 +12,7 @@ from chiasm.encoders.corpus import Corpus, Pair, spread
 from chiasm.encoders.towers import TextTower, TowersShape, VisionTower, vision_head
 from chiasm.models.base import Architecture, Origin
 from chiasm.models.known_words import KnownWords
-from chiasm.models.space import Space, Vectors
+from chiasm.models.space import Space
 from chiasm.nn.blocks import initialise
 from chiasm.nn.dropout import dropout
 from chiasm.nn.linear import Linear
@@ -21,7 +21,7 @@ from chiasm.nn.packing import Tokens, stack_rows, to_device
 _MOST_WORDS = 8191
 _ROWS_FOR_MEANS = 256
 # Of the learning rate, when the towers are pretrained. A word's row is seldom touched, and may move far.
-_PRETRAINED_RATE, _ADAPTER_RATE, _WORD_RATE = 0.02, 0.1, 6.0
+_PRETRAINED_RATE, _ADAPTER_RATE, _WORD_RATE = 0.05, 0.1, 6.0
 
 
 class Adapter(nn.Module):
@@ -79,9 +79,8 @@ class TowerSpace(Space):
         self.logit_bias = nn.Parameter(torch.tensor(-10.0))
         self.apply(initialise)
         self.rate_share = _PRETRAINED_RATE if pretrained else 1.0
-        self.photo_adapter, self.text_adapter = (
-            Adapter(self.width, architecture.dropout) if pretrained else nn.Identity() for _ in range(2)
-        )
+        self.text_adapter = Adapter(self.width, architecture.dropout) if pretrained else nn.Identity()
+        self.drops_patches = self.top == 0 and architecture.dropout > 0
         learns_words = learns_words and pretrained
         self.word_offsets = WordOffsets(architecture.vocabulary, self.width) if learns_words else None
         if self.top == 0:
@@ -95,11 +94,8 @@ class TowerSpace(Space):
         self.share.fill_(self.shares[0])
         if origin.corpus is not None:
             pairs = spread(origin.corpus.own_pairs(), _ROWS_FOR_MEANS)
-            self.eval()
-            parts = [pairs[at : at + 16] for at in range(0, len(pairs), 16)]
-            typical = Vectors.joined([self.vectors(origin.corpus, part) for part in parts])
-            for adapter, vectors in (self.text_adapter, typical.texts), (self.photo_adapter, typical.photos):
-                adapter.get_buffer("mean").copy_(vectors.sum(0) / vectors.any(1).sum().clamp(min=1))
+            texts = self.eval().texts(origin.corpus, pairs)
+            self.text_adapter.get_buffer("mean").copy_(texts.sum(0) / texts.any(1).sum().clamp(min=1))
 
     @torch.no_grad()
     def fit(self, captions: Corpus) -> None:
@@ -116,10 +112,12 @@ class TowerSpace(Space):
         if not (share := self._share()):
             return stored()
         features = [corpus.store.photo_features(digest) for digest in digests]
+        if self.training and self.drops_patches:
+            features = [_half_of(each) for each in features]
         tokens = Tokens(stack_rows(features, self.device, narrow=self.top == 0), _lengths(features))
         if self.top is None:
             tokens = self.vision.embedding(tokens.values.unflatten(0, (len(digests), -1)))  # type: ignore[operator]
-        trained = self.photo_adapter(self.vision(tokens) if self.top == 0 else self.vision(tokens)[0])
+        trained = F.normalize(self.vision(tokens) if self.top == 0 else self.vision(tokens)[0])
         return trained if share == 1 else F.normalize(stored()).lerp(trained, share)
 
     def embed_texts(self, corpus: Corpus, pairs: Sequence[Pair]) -> Tensor:
@@ -131,12 +129,17 @@ class TowerSpace(Space):
         else:
             vectors = self.text(Tokens(stack_rows(texts, self.device), _lengths(texts)))[0]
         trained = self.text_adapter(vectors)
-        if self.word_offsets:
+        if self.word_offsets and self.word_offsets.known.slots.any():
             trained = trained + self.word_offsets([corpus.tower_texts[pair.text] for pair in pairs])
         return trained if share == 1 else F.normalize(vectors).lerp(trained, share)
 
     def _share(self) -> float:
         return 1.0 if self.training else float(self.share)
+
+
+def _half_of(patches: np.ndarray) -> np.ndarray:
+    """Against learning the photos by heart. The first stays, as it may be a class token."""
+    return patches[np.append(0, 1 + torch.randperm(len(patches) - 1)[: len(patches) // 2 - 1].numpy())]
 
 
 def _lengths(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A row's labels, from the fusion layers' summary and from the towers' vectors."""
 
 import copy
+from collections import Counter
 from dataclasses import replace
 from typing import cast
 
@@ -24,7 +25,9 @@ from chiasm.objectives.probe import Probe
 
 _HIDDEN_SHARE = 0.1  # of the rows lose their photos, and as many their words
 _PENALTIES = (10.0, 1.0, 0.1, 0.01)
-_MOST_FITTED_ROWS, _ITERATIONS = 8000, 50
+_MOST_FITTED_ROWS, _LEAST_ROWS_OF_LABEL = 8000, 2
+# For each penalty. Many rows and classes get fewer, so that the fit stays within seconds.
+_MOST_ITERATIONS, _LEAST_ITERATIONS, _MOST_LOGITS = 50, 8, 50_000_000
 
 
 class _Labelled(Objective):
@@ -74,9 +77,9 @@ class VectorLabels(_Labelled, VectorObjective):
     def fit(self, network: Network, training: Corpus, validation: Corpus) -> None:
         """Logistic regression to the end, at the penalty that does best on the validation rows."""
         probe, rng = self.probe(network), np.random.default_rng(0)
-        rows = np.sort(rng.permutation(len(training))[:_MOST_FITTED_ROWS])
+        rows = _rows_to_fit(training, rng)
         whole = network.vectors(training, rows)
-        probe.fit_inputs(whole)
+        probe.fit_inputs(whole, training.tower_texts)
         # Each row in full, and some once more with an input hidden.
         hidden = [_hide(Pair(row, row), training, rng.random()).hidden for row in rows.tolist()]
         copies = np.flatnonzero(hidden)
@@ -87,18 +90,29 @@ class VectorLabels(_Labelled, VectorObjective):
         targets = to_device(truth, network.body.device)
         held_out = probe.inputs(network.vectors(validation))
         held_out_truth = torch.from_numpy(self.labels.matrix(validation.rows)[:, : len(self.labels.names)])
-        fits = []
+        fits, iterations = [], min(max(_MOST_LOGITS // truth.size, _LEAST_ITERATIONS), _MOST_ITERATIONS)
         for penalty in _PENALTIES:  # Each starts from the last one's solution.
 
             def loss_of(penalty: float = penalty) -> Tensor:
                 return (self.loss_sum(probe.logits(inputs), targets) + penalty * probe.size()) / len(targets)
 
-            minimise(loss_of, list(probe.parameters()), _ITERATIONS)
+            minimise(loss_of, list(probe.parameters()), iterations)
             with torch.no_grad():
                 logits = probe.logits(held_out).cpu()[..., None]
             loss = calibrate(logits, held_out_truth, exclusive=not self.labels.several).loss
             fits.append((loss, copy.deepcopy(probe.state_dict())))
         probe.load_state_dict(min(fits, key=lambda fit: fit[0])[1])
+
+
+def _rows_to_fit(corpus: Corpus, rng: np.random.Generator) -> np.ndarray:
+    """A random sample, but for a few rows of each label, which a rare one might otherwise lack."""
+    met = Counter[str]()
+
+    def is_plenty(row: int) -> bool:
+        met.update(labels := corpus.rows[row].labels)
+        return all(met[label] > _LEAST_ROWS_OF_LABEL for label in labels)
+
+    return np.sort(sorted(rng.permutation(len(corpus)).tolist(), key=is_plenty)[:_MOST_FITTED_ROWS])
 
 
 def _hide(pair: Pair, corpus: Corpus, draw: float) -> Pair:

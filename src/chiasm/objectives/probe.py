@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -16,7 +17,7 @@ from chiasm.models.space import Vectors
 from chiasm.nn.hardware import full_precision
 
 _PROMPTS = ("{}", "this is a photo of {}.")
-_MOST_WORDS = 8191
+_MOST_WORDS, _MOST_WORD_WEIGHTS = 8191, 4_000_000
 # Inputs are scaled to this length, the words to twice it. Fitted weights then come out near 1.
 _GAIN = 10.0
 _TEXT_LIKENESS = 30.0  # What a cosine between a text and a class's name is worth, in logits.
@@ -42,7 +43,9 @@ class Probe(nn.Module):
         super().__init__()
         width = model.space.width
         self.rate_share = 1.0 if model.architecture.unfrozen is None else _FITTED_RATE
-        self.known = KnownWords(model.architecture.vocabulary, _MOST_WORDS)
+        self.known = KnownWords(
+            model.architecture.vocabulary, min(_MOST_WORDS, _MOST_WORD_WEIGHTS // classes)
+        )
         self.weight = nn.Parameter(torch.zeros(2 * width + 2, classes))
         self.word_weight = nn.Parameter(torch.zeros(self.known.count, classes))
         self.bias = nn.Parameter(torch.zeros(classes))
@@ -61,9 +64,10 @@ class Probe(nn.Module):
         self.names.copy_(F.normalize(vectors.unflatten(0, (len(names), -1)).sum(1)))
         at_0, at_1 = network.body.space.logits(torch.tensor([0.0, 1.0], device=vectors.device))
         self.photo_logits.copy_(torch.stack([at_0, at_1 - at_0]))
-        self.known.learn(corpus.tower_texts)
 
-    def fit_inputs(self, typical: Vectors) -> None:
+    @torch.no_grad()
+    def fit_inputs(self, typical: Vectors, texts: Sequence[np.ndarray]) -> None:
+        self.word_weight[self.known.learn(texts)] = 0
         for side, vectors in enumerate((typical.photos, typical.texts)):
             if len(present := vectors[vectors.any(1)]):
                 self.means[side] = present.mean(0)
@@ -75,7 +79,8 @@ class Probe(nn.Module):
         with full_precision(both):
             of_photo, of_text = both @ self.names.T  # [N, classes] each
         of_photo = (self.photo_logits[0] + self.photo_logits[1] * of_photo) * has_photo
-        of_text = _TEXT_LIKENESS * (of_text - of_text.mean(1, keepdim=True))
+        # All texts are much alike, so only the nearest names count as likely.
+        of_text = (1 + _TEXT_LIKENESS * (of_text - of_text.amax(1, keepdim=True))) * has_text
         return ProbeInputs(
             torch.cat([*((both - self.means) / self.spreads * present), has_photo, has_text], 1),
             self.known.bags(vectors.words),

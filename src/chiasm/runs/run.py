@@ -224,22 +224,26 @@ class Run:
         rows = read_rows(data, needs, reading, trained.column).all
 
         def as_trained() -> list[Row]:
-            """Only this needs the groups, and the labels even when predicting."""
-            if (whole := self._needs(task, with_targets=True)) == needs and not trained.group_by:
+            """Only this needs the groups; and, to hold rows out again, the labels even when predicting."""
+            whole = needs if any(row.split == "val" for row in rows) else self._needs(task, with_targets=True)
+            if whole == needs and not trained.group_by:
                 return assign_splits(rows, trained)
-            split_rows = assign_splits(
+            again = assign_splits(
                 read_rows(data, whole, reading, trained.column, trained.group_by).all, trained
             )
-            return [replace(row, split=other.split) for row, other in zip(rows, split_rows, strict=True)]
+            return [replace(row, split=other.split) for row, other in zip(rows, again, strict=True)]
 
         return select_split(rows, split, as_trained)
+
+    def _store(self, rows: Sequence[Row], shared: bool) -> Store:
+        return Store(self.extractor, shared)
 
     def _extract(self, rows: Sequence[Row], shared: bool) -> tuple[list[Row], Corpus, int]:
         """The rows with the faults that extraction found, the good ones as a corpus, and how many are cut.
 
         An input given on its own is not `shared`: it is not written to the cache.
         """
-        model, store = self.model, Store(self.extractor, shared)
+        model, store = self.model, self._store(rows, shared)
         rows = store.fill(rows)
         if not shared and rows[0].fault:
             raise DataError(f"Cannot use the input: {rows[0].fault}.")

@@ -9,8 +9,9 @@ from typing import Any
 from chiasm.config import HardwareSettings, Settings, TableSettings, as_names
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.labels import LabelSet
-from chiasm.data.rows import Example, Row, read_labels
-from chiasm.data.tables import Data
+from chiasm.data.rows import Example, Row, distinct_pictures, read_labels, read_rows
+from chiasm.data.splits import assign_splits, select_split
+from chiasm.data.tables import SPLIT_NAMES, Data
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.patches import Checkpoint, TowerExtractor
 from chiasm.encoders.store import Store
@@ -24,6 +25,8 @@ from chiasm.tasks import find_task
 from chiasm.tasks.base import Task
 from chiasm.tasks.classify import Classify
 from chiasm.tasks.retrieval import Retrieval
+
+MOST_PHOTOS_KEPT_WHOLE = 20_000
 
 
 class ZeroShot(Run):
@@ -94,3 +97,19 @@ class ZeroShot(Run):
     def _needs(self, task: Task, with_targets: bool) -> Needs:
         """Any of the inputs will do."""
         return Needs(super()._needs(task, with_targets).required, task.needs.optional)
+
+    def _read(
+        self, data: Data, task: Task, needs: Needs, reading: TableSettings, split: str | None
+    ) -> list[Row]:
+        """Nothing was held out of a training, but `val` gives the rows that one would hold out."""
+        rows = read_rows(data, needs, reading).all
+        trains = SPLIT_NAMES.get(split or "") == "train"
+        return select_split(
+            rows, split, lambda: rows if trains else assign_splits(rows, self.config.settings)
+        )
+
+    def _store(self, rows: Sequence[Row], shared: bool) -> Store:
+        """Patches are a hundred times as large as vectors, and only a later training would read them."""
+        return Store(
+            self.extractor, shared, vectors_only=len(distinct_pictures(rows)) > MOST_PHOTOS_KEPT_WHOLE
+        )

@@ -81,8 +81,14 @@ class Task(ABC):
         return False
 
     @abstractmethod
-    def validate(self, network: Network, corpus: Corpus, tune: bool = False) -> Assessment:
-        """With `tune`, first set the network's blend to what suits these rows."""
+    def validate(self, network: Network, corpus: Corpus, start: Scores | None = None) -> Assessment:
+        """Given the `start`'s scores, first set the blend that suits these rows best and holds to them."""
+
+    def holds(self, scores: Scores, start: Scores) -> bool:
+        return all(scores[name] >= start[name] for name in self.guarded_scores)
+
+    def calibrate(self, network: Network, corpus: Corpus) -> None:
+        """Set the scale of the chances on these rows, leaving every rank as it is."""
 
     def evaluate(self, network: Network, corpus: Corpus) -> Scores:
         return self.validate(network, corpus).scores

@@ -24,6 +24,7 @@ from chiasm.objectives.labels import SummaryLabels, VectorLabels
 from chiasm.tasks.base import Assessment, Exhibit, Prediction, Scores, Task, some_of_each
 
 _LABELS_IN_PREDICTION = 10
+_ROWS_AT_ONCE = 2048
 _BALANCES = (0.0, 0.25, 0.5, 1.0)
 _SEPARATORS = "|;,，；、"
 
@@ -46,6 +47,11 @@ class Classify(Task):
         if len({row.labels for row in rows}) < 2:
             same = ", ".join(map(repr, rows[0].labels)) or "[]"
             raise DataError(f"Every training row has the label {same}. A classifier needs two or more.")
+        if odd := [row for row in rows if len(row.labels) != 1]:
+            log.info(
+                f"{len(odd):,} of {len(rows):,} rows have no label or several, first {odd[0].place}, "
+                "so each answer will be a list of labels."
+            )
         names, spellings = cls.labels_in(rows).names, dict[str, str]()
         for label in names:
             if (
@@ -74,10 +80,10 @@ class Classify(Task):
             VectorLabels(self.settings, self.labels).fit(network, training, validation)
         return "towers" in self.offers
 
-    def validate(self, network: Network, corpus: Corpus, tune: bool = False) -> Assessment:
+    def validate(self, network: Network, corpus: Corpus, start: Scores | None = None) -> Assessment:
         truth = self.labels.matrix(corpus.rows)
-        if tune:
-            logits, vectors = self._tune(network, corpus, truth)
+        if start:
+            logits, vectors = self._tune(network, corpus, truth, start)
         else:
             logits = self._logits(network, corpus, vectors := self._vectors(network, corpus))
         scores, parts = self._scores(network, logits, truth), {}
@@ -103,7 +109,9 @@ class Classify(Task):
     def predict(self, network: Network, corpus: Corpus) -> list[Prediction]:
         return self._answers(network, self._logits(network, corpus, self._vectors(network, corpus)))
 
-    def _tune(self, network: Network, corpus: Corpus, truth: np.ndarray) -> tuple[Tensor, Vectors | None]:
+    def _tune(
+        self, network: Network, corpus: Corpus, truth: np.ndarray, start: Scores
+    ) -> tuple[Tensor, Vectors | None]:
         """In turn: the share of the towers' training, the branches' weights, the lift for rare classes."""
         space, blend, exclusive = network.body.space, network.blend, not self.labels.several
         known = torch.from_numpy(truth[:, : len(self.labels.names)])
@@ -119,9 +127,10 @@ class Classify(Task):
         space.share.fill_(share)
         logits = stacked @ torch.tensor(fitted.weights) + fitted.shift
 
-        def merit(balance: float) -> float:
+        def merit(balance: float) -> tuple[bool, float]:
             blend.set(balance=balance)
-            return _decided_merit(self._scores(network, logits + self._lift(balance) * exclusive, truth))
+            scores = self._scores(network, logits + self._lift(balance) * exclusive, truth)
+            return self.holds(scores, start), _decided_merit(scores)
 
         balance, scale = max(_BALANCES, key=merit), 1.0
         if exclusive and balance:  # The lift is part of the logits, so their chances need setting anew.
@@ -156,7 +165,7 @@ class Classify(Task):
 
     def _decide(self, network: Network, logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """[N, classes] of bool, and [N] chances that a row's answer is wholly right."""
-        chances = self._chances(logits).double().numpy()
+        chances = self._chances(logits).numpy()
         if not self.labels.several:
             return np.arange(logits.shape[1]) == chances.argmax(1)[:, None], chances.max(1)
         # Here the lift lowers a rare label's threshold, and leaves its chance as it is.
@@ -188,7 +197,8 @@ class Classify(Task):
 
 @torch.no_grad()
 def _by_towers(network: Network, vectors: Vectors) -> Tensor:
-    return network.heads[VectorLabels.head](vectors).cpu()
+    rows, probe = np.arange(len(vectors.words)), network.heads[VectorLabels.head]
+    return torch.cat([probe(vectors.at(rows[at : at + _ROWS_AT_ONCE])).cpu() for at in rows[::_ROWS_AT_ONCE]])
 
 
 def _by_fusion(network: Network, corpus: Corpus, hidden: Hidden = "") -> Tensor:

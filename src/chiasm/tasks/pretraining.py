@@ -22,7 +22,7 @@ from chiasm.objectives.base import FusionObjective, Objective, prepare_lesson
 from chiasm.objectives.contrast import Contrast
 from chiasm.objectives.masked_words import hide_words, maskable, word_head, word_logits
 from chiasm.objectives.match import Match, TwoCaptionMatch
-from chiasm.tasks.base import Assessment, Exhibit, Task, some_of_each
+from chiasm.tasks.base import Assessment, Exhibit, Scores, Task, some_of_each
 from chiasm.tasks.retrieval import Retrieval, require_variety
 
 # Fixed, whatever `--mask-rate` and `--seed` are, so that runs can be compared.
@@ -60,8 +60,16 @@ class Pretraining(Task):
 
     @property
     def validation_passes(self) -> int:
-        ranks = {Contrast.name, Match.name} <= set(self.settings.objectives or ())
-        return 3 + ranks * self.settings.candidates
+        return 3 + self.settings.candidates * (
+            self._retrieves and Match.name in (self.settings.objectives or ())
+        )
+
+    @property
+    def _retrieves(self) -> bool:
+        """Towers answer through a blend, which only a retrieval can set."""
+        return "towers" in self.offers and bool(
+            {Contrast.name, Match.name} & set(self.settings.objectives or ())
+        )
 
     @classmethod
     def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
@@ -74,21 +82,22 @@ class Pretraining(Task):
     def all_objectives(self) -> list[Objective]:
         return [OBJECTIVES[name](self.settings, self.labels) for name in self.settings.objectives or ()]
 
-    def validate(self, network: Network, corpus: Corpus, tune: bool = False) -> Assessment:
+    def validate(self, network: Network, corpus: Corpus, start: Scores | None = None) -> Assessment:
         with network.inferring():
-            parts = [self._gauge(network, corpus, each, tune) for each in self.objectives()]
+            parts = [
+                _gauge_match(network, corpus, each)
+                if isinstance(each, Match)
+                else _gauge_words(network, corpus)
+                for each in self.objectives()
+                if isinstance(each, FusionObjective)
+            ]
+        if self._retrieves:
+            parts.append(Retrieval(self.settings, self.labels, self.offers).validate(network, corpus, start))
         return Assessment(
             {name: value for part in parts for name, value in part.scores.items()},
             sum(part.merit for part in parts),
             [exhibit for part in parts for exhibit in part.exhibits],
         )
-
-    def _gauge(self, network: Network, corpus: Corpus, objective: Objective, tune: bool) -> Assessment:
-        if isinstance(objective, Match):
-            return _gauge_match(network, corpus, objective)
-        if isinstance(objective, Contrast):
-            return Retrieval(self.settings, self.labels, self.offers).validate(network, corpus, tune)
-        return _gauge_words(network, corpus)
 
 
 def _gauge_words(network: Network, corpus: Corpus) -> Assessment:

@@ -47,8 +47,8 @@ class Retrieval(Task):
     def validation_passes(self) -> int:
         return self.settings.candidates if "fusion" in self.offers else 1
 
-    def validate(self, network: Network, corpus: Corpus, tune: bool = False) -> Assessment:
-        shortlists = self._tune(network, corpus) if tune else self._shortlists(network, corpus)
+    def validate(self, network: Network, corpus: Corpus, start: Scores | None = None) -> Assessment:
+        shortlists = self._tune(network, corpus, start) if start else self._shortlists(network, corpus)
         weights = float(network.blend.towers), float(network.blend.fusion)
         ranks = [each.ranks(*weights) for each in shortlists]
         scores = _recalls(ranks)
@@ -71,29 +71,40 @@ class Retrieval(Task):
         shortlists = draw_up(network, corpus, self.settings.candidates)
         return rerank(network, corpus, shortlists) if network.blend.fusion else shortlists
 
-    def _tune(self, network: Network, corpus: Corpus) -> list[Shortlist]:
+    def calibrate(self, network: Network, corpus: Corpus) -> None:
+        """On as many wrong pairs as true ones, so that a chance is at even odds."""
+        rng, rows = np.random.default_rng(0), spread(range(len(corpus)), _MOST_CALIBRATION_ROWS)
+        pairs = [Pair(text, row) for row in rows for text in (row, corpus.wrong_text(row, rng))]
+        truth = torch.tensor([[corpus.belongs(pair.text, pair.photo)] for pair in pairs])
+        if not truth.all():
+            fitted = calibrate(_blended(network, corpus, pairs)[:, None, None], truth, exclusive=False)
+            blend, [slope] = network.blend, fitted.weights
+            blend.set(
+                towers=slope * float(blend.towers), fusion=slope * float(blend.fusion), shift=fitted.shift
+            )
+
+    def _tune(self, network: Network, corpus: Corpus, start: Scores) -> list[Shortlist]:
         """In turn: the share of the towers' training, the fusion's weight, and the scale of the sum."""
+
+        def worth(shortlists: list[Shortlist], *weights: float) -> tuple[bool, float]:
+            ranks = [each.ranks(*weights) for each in shortlists]
+            return self.holds(_recalls(ranks), start), _merit(ranks)
+
         space, tried = network.body.space, {}
         for share in space.shares:
             space.share.fill_(share)
             tried[share] = draw_up(network, corpus, self.settings.candidates)
-        share = max(tried, key=lambda share: _merit([each.ranks() for each in tried[share]]))
+        share = max(tried, key=lambda share: worth(tried[share]))
         space.share.fill_(share)
         shortlists, towers, fusion = tried[share], 1.0, 0.0
         if Match.head in network.heads:
             shortlists = rerank(network, corpus, shortlists)
-            # Without towers the model is judged alone: its vectors only draw up the shortlist.
-            choices = (
-                [(1.0, weight) for weight in _FUSION_WEIGHTS] if "towers" in self.offers else [(0.0, 1.0)]
-            )
-            towers, fusion = max(choices, key=lambda choice: _merit([s.ranks(*choice) for s in shortlists]))
-        network.blend.set(towers=towers, fusion=fusion)
-        rng, rows = np.random.default_rng(0), spread(range(len(corpus)), _MOST_CALIBRATION_ROWS)
-        pairs = [Pair(text, row) for row in rows for text in (row, corpus.wrong_text(row, rng))]
-        truth = torch.tensor([[corpus.belongs(pair.text, pair.photo)] for pair in pairs])
-        fitted = calibrate(_blended(network, corpus, pairs)[:, None, None], truth, exclusive=False)
-        [slope] = fitted.weights
-        network.blend.set(towers=slope * towers, fusion=slope * fusion, shift=fitted.shift)
+            if "towers" in self.offers:
+                fusion = max(_FUSION_WEIGHTS, key=lambda weight: worth(shortlists, 1.0, weight))
+            else:  # The model is judged alone: its vectors only draw up the shortlist.
+                towers, fusion = 0.0, 1.0
+        network.blend.set(towers=towers, fusion=fusion, shift=0)
+        self.calibrate(network, corpus)
         return shortlists
 
 

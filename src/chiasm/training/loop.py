@@ -62,19 +62,20 @@ class Loop:
 
     def begin(self) -> None:
         """The start is a candidate too, since training may only make it worse."""
+        self.task.calibrate(self.stepper.network, self.validation)
         self.validate(is_start=True)
         if self.task.fit(self.stepper.network, self.stepper.corpus, self.validation):
             self.validate()
 
     def validate(self, is_start: bool = False) -> None:
         progress, network = self.progress, self.stepper.network
-        assessment = self.task.validate(network, self.validation, tune=not is_start)
+        assessment = self.task.validate(network, self.validation, None if is_start else progress.start)
         self._require_finite({"validation": assessment.merit})
         progress.validations.append(Point(step=progress.step, values=assessment.scores))
         if is_start:
             progress.start = assessment.scores
-        holds = all(assessment.scores[name] >= progress.start[name] for name in self.task.guarded_scores)
-        if progress.best is None or (holds and assessment.merit > progress.best.merit):
+        holds = self.task.holds(assessment.scores, progress.start)
+        if progress.best is None or (holds and assessment.merit >= progress.best.merit):
             progress.best, progress.best_step = assessment, progress.step
             self.folder.write_weights(network)
         when = "Start" if is_start else f"Step {progress.step:,}/{progress.schedule.steps:,}"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chiasm.config import ModelSettings, Settings, flag
+from chiasm.console import log
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.extractor import Extractor, Regions
@@ -56,6 +57,10 @@ class FromRun(Start):
         network.body.load_state_dict(before.body.state_dict())
         if (task.labels.names, task.labels.several) == (labels.names, labels.several):
             self.kept_heads = [name for name in network.heads if name in before.heads]
+        elif task.labels.names and labels.names:
+            log.warning(
+                f"These labels are not those of {self.settings.model}, so its classifier is not kept."
+            )
         for name in self.kept_heads:
             network.heads[name].load_state_dict(before.heads[name].state_dict())
         answering = [
