@@ -14,8 +14,11 @@ from conftest import EXACT
 from PIL import Image
 
 import chiasm
+from chiasm.config import Settings
+from chiasm.data.rows import Example, Row
 from chiasm.encoders import hub
 from chiasm.models.sizes import PRESETS, TOWERS_PRESETS
+from chiasm.training.start.towers import FromTowers
 
 pytestmark = pytest.mark.hub
 SMALL, TOWERS = PRESETS["small"], TOWERS_PRESETS["small"].towers
@@ -117,8 +120,9 @@ def test_the_default_model_reads_chinese_and_works_offline(shared, tmp_path):
     assert predict_offline(run, rows[0], tmp_path)["label"] == rows[0]["label"]
 
 
-def test_english_towers_refuse_chinese(tmp_path):
+def test_english_towers_on_chinese_are_warned_of(messages):
     require(english := "google/siglip-base-patch16-224")
-    rows = [{"text": f"第{n}件衬衫，质量很好", "label": n % 2} for n in range(20)]
-    with pytest.raises(chiasm.DataError, match="cannot spell"):
-        chiasm.finetune(rows, task="classify", out=tmp_path, towers=english)
+    for text, warned in ("这件衬衫质量很好", True), ("a good shirt", False):
+        messages.clear()
+        FromTowers(Settings(towers=english), [Row("", "", Example(text=text))])
+        assert any("byte by byte" in line for line in messages) == warned

@@ -37,7 +37,7 @@ def folder(tmp_path):
 def summary(data, **settings):
     rows = read_rows(data, NEEDS, TableSettings(**settings)).all
     assert [row.fault for row in rows if row.fault] == []
-    return [(row.id, row.example.pictures[0].source.name, row.example.text, row.label) for row in rows]
+    return [(row.id, row.example.pictures[0].source.name, row.example.text, *row.labels) for row in rows]
 
 
 def delimited(rows=(HEADER, *CELLS), **dialect):
@@ -113,7 +113,11 @@ def test_a_quote_in_an_unquoted_tsv_is_a_character(tmp_path):
 def test_numbers_from_a_frame_read_as_typed():
     frame = pd.DataFrame({"text": ["a", "b", "c"], "label": [7, None, 8]})
     rows = read_rows(frame, NEEDS, TableSettings()).all
-    assert [(row.label, row.fault) for row in rows] == [("7", ""), ("", "its label is empty"), ("8", "")]
+    assert [("".join(row.labels), row.fault) for row in rows] == [
+        ("7", ""),
+        ("", "its label is empty"),
+        ("8", ""),
+    ]
 
 
 def test_columns_map_by_name_template_and_list(folder):
@@ -121,7 +125,7 @@ def test_columns_map_by_name_template_and_list(folder):
     column = ["image=照片/{name}.png", "text=Title", "table=brand,colour", "label=kind"]
     [row] = read_rows(folder / "a.csv", NEEDS, TableSettings(column=column)).all
     assert row.example.pictures[0].source == folder / "照片" / "c.png"
-    assert (row.example.text, row.example.table, row.label) == ("A shoe", (("brand", "Acme"),), "shoe")
+    assert (row.example.text, row.example.table, *row.labels) == ("A shoe", (("brand", "Acme"),), "shoe")
 
 
 def test_a_folder_gives_splits_labels_and_captions(tmp_path):
@@ -131,7 +135,8 @@ def test_a_folder_gives_splits_labels_and_captions(tmp_path):
     (tmp_path / "train/cat/1.txt").write_text("one\n\ntwo\n")
     (tmp_path / "train/again").symlink_to(tmp_path)
     assert [
-        (r.id, r.split, r.label, r.example.text) for r in read_rows(tmp_path, NEEDS, TableSettings()).all
+        (r.id, r.split, "".join(r.labels), r.example.text)
+        for r in read_rows(tmp_path, NEEDS, TableSettings()).all
     ] == [
         ("test/dog/2.png", "test", "dog", ""),
         ("train/cat/1.JPG#0", "train", "cat", "one"),
@@ -196,14 +201,18 @@ def test_text_written_for_a_spreadsheet_stays_text(tmp_path):
 
 def test_two_stray_quotes_swallow_no_rows(tmp_path):
     (tmp_path / "a.tsv").write_text('label\ttext\na\t"Stop\nb\tplain\nc\tTV 32"\n')
-    assert [row.label for row in read_rows(tmp_path / "a.tsv", NEEDS, TableSettings()).all] == ["a", "b", "c"]
+    assert [row.labels[0] for row in read_rows(tmp_path / "a.tsv", NEEDS, TableSettings()).all] == [
+        "a",
+        "b",
+        "c",
+    ]
 
 
 def test_train_can_be_a_label(tmp_path):
     for name in ("bus", "train"):
         (tmp_path / name).mkdir()
         Image.new("RGB", (4, 4)).save(tmp_path / name / "1.png")
-    assert [row.label for row in read_rows(tmp_path, NEEDS, TableSettings()).all] == ["bus", "train"]
+    assert [row.labels[0] for row in read_rows(tmp_path, NEEDS, TableSettings()).all] == ["bus", "train"]
 
 
 def test_a_column_flag_adds_to_a_recipes_columns(tmp_path):

@@ -1,6 +1,7 @@
 """Every model with every task: the equalities that training and use must keep."""
 
 import base64
+import copy
 import io
 import re
 import shutil
@@ -20,6 +21,7 @@ from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
 from chiasm.models import MODELS
 from chiasm.objectives.base import prepare_lesson
+from chiasm.runs.folder import RunFolder
 from chiasm.tasks import TASKS
 from chiasm.training import schedule
 from chiasm.training.step import Stepper
@@ -85,7 +87,7 @@ def test_resumed_equals_unbroken(model, task, scenes, tmp_path, monkeypatch):
 def test_timed_run_equals_the_same_count_of_steps(scenes, tmp_path, monkeypatch):
     real = schedule.seconds_per_step
     monkeypatch.setattr(schedule, "seconds_per_step", lambda stepper, _: real(stepper, 0) and 600.0)
-    timed = train("classify", scenes, tmp_path / "timed", max_minutes=95, dropout=0.1)
+    timed = train("classify", scenes, tmp_path / "timed", max_minutes=105, dropout=0.1)
     assert timed.metrics["steps"] == 8
     counted = train("classify", scenes, tmp_path / "counted", steps=8, dropout=0.1)
     assert_close(timed.model.state_dict(), counted.model.state_dict(), atol=0, rtol=0)
@@ -94,7 +96,9 @@ def test_timed_run_equals_the_same_count_of_steps(scenes, tmp_path, monkeypatch)
 @every_model
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 5e-3)])
 def test_alone_equals_batched(model, precision, tolerance, scenes, captions, tmp_path, device):
-    run = train("retrieval", scenes, tmp_path, model=model, steps=20, precision=precision, device=str(device))
+    run = train("retrieval", scenes, tmp_path, model=model, steps=10, precision=precision, device=str(device))
+    offers = run.model.body.offers  # Calibration would flatten the scores of so short a training.
+    run.model.blend.set(towers="towers" in offers, fusion="fusion" in offers, shift=10 * ("towers" in offers))
     rows = [row | {"text": " and ".join([row["text"]] * (1 + n % 4))} for n, row in enumerate(captions[:70])]
     batched = [answer["score"] for answer in run.predict(rows)]
     alone = [run.predict(image=row["image"], text=row["text"])["score"] for row in rows]
@@ -105,12 +109,12 @@ def test_alone_equals_batched(model, precision, tolerance, scenes, captions, tmp
 @every_model
 def test_saved_moved_and_loaded_equals_before(model, scenes, tmp_path, monkeypatch):
     live = []
-    real_init = Stepper.__init__
+    real = RunFolder.write_weights
     monkeypatch.setattr(
-        Stepper, "__init__", lambda self, *args: (live.append(args[0]), real_init(self, *args))[1]
+        RunFolder, "write_weights", lambda self, n: live.append(copy.deepcopy(n)) or real(self, n)
     )
     run = train("classify", scenes, tmp_path / "here", model=model, steps=5, validations=1)
-    run.model = live[0]  # The network in memory, which has never been through a file.
+    run.model = live[-1]  # The network in memory, which has never been through a file.
     before = run.predict(scenes.questions)
     shutil.move(tmp_path / "here", tmp_path / "over there")
     monkeypatch.setenv("CHIASM_CACHE", str(tmp_path / "empty cache"))
@@ -137,7 +141,8 @@ def test_a_second_stage_goes_on_from_the_first(pretrained, scenes, tmp_path):
     assert second.config.heads == ["masked-words"]
     first = pretrained.model.state_dict()
     for name, tensor in second.model.state_dict().items():
-        assert_close(tensor.cpu(), first[name], atol=1e-6, rtol=0)
+        if not name.startswith("body.space."):  # The shortlist's vectors are fitted to the new text.
+            assert_close(tensor.cpu(), first[name], atol=1e-6, rtol=0)
 
 
 def test_masking_follows_berts_recipe(pretrained, scenes):

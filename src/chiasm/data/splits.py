@@ -68,10 +68,10 @@ def _hold_out(rows: Sequence[Row], train: Sequence[int], settings: SplitSettings
     ranked = sorted(groups, key=lambda name: hashlib.sha256(f"{settings.seed} {name}".encode()).digest())
     fraction = settings.val_fraction or min(0.1, _MOST_HELD_OUT_GROUPS / len(groups))
     wanted = min(max(round(fraction * len(groups)), 2), len(groups) // 2 or 1)
-    left = Counter(label for index in train for label in rows[index].labels)
+    left = Counter(label for index in train for label in rows[index].labels or [""])
     chosen: list[list[int]] = []
     for name in ranked:
-        labels = Counter(label for index in groups[name] for label in rows[index].labels)
+        labels = Counter(label for index in groups[name] for label in rows[index].labels or [""])
         # Never take the last training rows of a label.
         if len(chosen) < wanted and all(left[label] > count for label, count in labels.items()):
             left -= labels

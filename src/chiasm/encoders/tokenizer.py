@@ -99,6 +99,12 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(piece) for piece in ids], skip_special_tokens=False).strip()
 
+    def byte_share(self, texts: Sequence[str]) -> float:
+        """Of the pieces. A tokenizer falls back to bytes for a script that its model hardly met."""
+        in_bytes = [self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        ids = np.concatenate(self.encode(texts))
+        return float(np.isin(ids, [each for each in in_bytes if each is not None]).sum()) / max(len(ids), 1)
+
     def unknown_share(self, texts: Sequence[str]) -> float:
         """By characters: some tokenizers make one unknown token of a whole Chinese sentence."""
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chiasm.config import Settings
+from chiasm.console import log
 from chiasm.data.rows import Row
-from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.corpus import Corpus, spread
 from chiasm.encoders.extractor import Regions
 from chiasm.encoders.patches import Checkpoint, TowerExtractor, TowersConfig
 from chiasm.encoders.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ from chiasm.tasks.base import Task
 from chiasm.training.start.base import Start, refuse_foreign_text, texts_of
 
 _PATCH = 16
+_ROWS_TO_SPELL, _MOST_BYTES = 1000, 0.3
 
 
 class FromTowers(Start):
@@ -41,8 +43,13 @@ class FromTowers(Start):
         self.settings = self.settings.with_defaults(unfreeze=0)
         self.checkpoint = Checkpoint(str(self.settings.towers), settings.unfreeze or 0)
         self.config, self.tokenizer = self.checkpoint.config, self.checkpoint.tokenizer
-        advice = "Leave --towers out: the default ones spell every language."
+        advice = "Leave --towers out: the default ones are multilingual."
         refuse_foreign_text(self.tokenizer, rows, str(self.config.source), advice)
+        if (
+            settings.towers
+            and self.tokenizer.byte_share(texts_of(spread(rows, _ROWS_TO_SPELL))) > _MOST_BYTES
+        ):
+            log.warning(f"{settings.towers} spells this text byte by byte, and will read it poorly. {advice}")
         if "fusion" not in MODELS[self.model].offers and settings.max_text_tokens is not None:
             raise SettingsError(
                 f"These towers read {self.config.shape.words.length} tokens: no --max-text-tokens."
