@@ -64,7 +64,7 @@ def test_empty_or_absent_file(finetune, tmp_path):
         (["--column", "text"], ["ROLE=COLUMN"]),
         (["--column", "txt=text"], ["names no role", "'text'?"]),
         (["--model", "visualbret"], ["'visualbert'?"]),
-        (["--model", "google/siglip2-base-patch16-224"], ["--towers"]),
+        (["--model", "some/towers", "--towers", "other/towers"], ["both name towers"]),
         (["--detector", "grid"], ["chiasm has no use for --detector", "--model visualbert"]),
         (["--model", "visualbert", "--unfreeze", "1"], ["no use for --unfreeze"]),
         (["--size", "tiny", "--unfreeze", "1"], ["pretrained --towers"]),

@@ -128,7 +128,7 @@ def test_zero_shot_classes_are_their_names(cli, photos, tmp_path):
 
 def test_zero_shot_mistakes(cli, towers, scenes, questions, tmp_path, monkeypatch):
     one = ["--image", questions[0]["image"]]
-    assert "--labels cat,dog" in cli("predict", towers, *one, "--task", "classify").err
+    assert "--labels cat,dog" in cli("predict", towers, *one).err
     assert "never trained" in cli("evaluate", towers, scenes.captions, "--task", "pretrain").err
     (tmp_path / "runs").mkdir()
     monkeypatch.chdir(tmp_path)
@@ -138,6 +138,11 @@ def test_zero_shot_mistakes(cli, towers, scenes, questions, tmp_path, monkeypatc
     assert "is a bert model" in cli("predict", other, *one).err
     with pytest.raises(chiasm.SettingsError, match="at most 3"):
         chiasm.pretrain(scenes.captions, out=tmp_path / "run", towers=towers, unfreeze=4)
+
+
+def test_a_checkpoint_in_place_of_a_run_trains_as_two_towers(towers, scenes, tmp_path):
+    run = chiasm.finetune(scenes.captions, task="retrieval", model=towers, out=tmp_path, steps=1)
+    assert (run.config.model, run.config.extractor.source) == ("siglip", towers)
 
 
 def test_a_second_run_extracts_nothing(towers, captions, tmp_path, monkeypatch):

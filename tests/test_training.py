@@ -98,7 +98,9 @@ def test_timed_run_equals_the_same_count_of_steps(scenes, tmp_path, monkeypatch)
 def test_alone_equals_batched(model, precision, tolerance, scenes, captions, tmp_path, device):
     run = train("retrieval", scenes, tmp_path, model=model, steps=10, precision=precision, device=str(device))
     offers = run.model.body.offers  # Calibration would flatten the scores of so short a training.
-    run.model.blend.set(towers="towers" in offers, fusion="fusion" in offers, shift=10 * ("towers" in offers))
+    run.model.blend.set(towers=0.1 * ("towers" in offers), fusion="fusion" in offers, shift=0)
+    if "towers" in offers:
+        run.model.body.space.logit_bias.data.zero_()
     rows = [row | {"text": " and ".join([row["text"]] * (1 + n % 4))} for n, row in enumerate(captions[:70])]
     batched = [answer["score"] for answer in run.predict(rows)]
     alone = [run.predict(image=row["image"], text=row["text"])["score"] for row in rows]
@@ -118,7 +120,14 @@ def test_saved_moved_and_loaded_equals_before(model, scenes, tmp_path, monkeypat
     before = run.predict(scenes.questions)
     shutil.move(tmp_path / "here", tmp_path / "over there")
     monkeypatch.setenv("CHIASM_CACHE", str(tmp_path / "empty cache"))
-    assert chiasm.load(tmp_path / "over there", **EXACT).predict(scenes.questions) == before
+    after = chiasm.load(tmp_path / "over there", **EXACT).predict(scenes.questions)
+    for now, then in zip(
+        after, before, strict=True
+    ):  # Mapped weights lie otherwise, and sums round otherwise.
+        assert (now["label"], now["confidence"]) == (
+            then["label"],
+            pytest.approx(then["confidence"], abs=1e-6),
+        )
 
 
 def test_the_best_checkpoint_is_kept(classifier, scenes, tmp_path):
@@ -192,9 +201,10 @@ def test_retrieval_scores_follow_from_its_predictions(pretrained, captions):
     scores = np.reshape([answer["score"] for answer in grid], (len(rows), len(images)))
     true_pairs = {(row["text"], row["image"]) for row in rows}
     right = np.array([[(row["text"], image) in true_pairs for image in images] for row in rows])
+    own = np.array([[row["image"] == image for image in images] for row in rows])
     found = run.evaluate(captions, task="retrieval", candidates=len(rows))
     for k in (1, 5):
-        for name, ranked, hits in ("t2i", scores, right), ("i2t", scores.T, right.T):
+        for name, ranked, hits in ("t2i", scores, own), ("i2t", scores.T, right.T):
             expected = np.take_along_axis(hits, np.argsort(-ranked)[:, :k], 1).any(1).mean()
             assert found[f"{name}_r{k}"] == pytest.approx(100 * expected)
     assert pretrained.evaluate(captions, task="retrieval", max_photos=2)["photos"] == 2

@@ -85,7 +85,9 @@ class HardwareSettings(_Group):
 class ModelSettings(_Group):
     """Model"""
 
-    model: Source = Field("chiasm", description="chiasm, siglip, visualbert, or a run folder to go on from.")
+    model: Source = Field(
+        "chiasm", description="chiasm, siglip, visualbert, or a run or hub id to go on from."
+    )
     size: Size | None = Field(None, description="tiny (no download), small (the default), base or large.")
     towers: Source | None = Field(
         None,

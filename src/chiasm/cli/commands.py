@@ -12,7 +12,7 @@ from typer import Argument, Option
 import chiasm
 from chiasm.cli import printing
 from chiasm.cli.options import with_settings
-from chiasm.config import GROUPS, HardwareSettings, TableSettings
+from chiasm.config import GROUPS, HardwareSettings, TableSettings, as_names
 
 app = typer.Typer(
     help="Pre-train, fine-tune and evaluate vision-language models from raw photos.",
@@ -158,7 +158,7 @@ def evaluate(
         split=split,
         max_photos=max_photos,
         candidates=candidates,
-        labels=labels,
+        labels=as_names(labels),
         score_unknown_labels=score_unknown_labels,
         **settings,
     )
@@ -183,7 +183,7 @@ def predict(
     """Answer for one input, or for every row of DATA."""
     one = _one_input(image, text, table)
     with _writing(output, data) as rows:
-        answer = chiasm.predict(run, data, **one, task=task, labels=labels, split=split, **settings)
+        answer = chiasm.predict(run, data, **one, task=task, labels=as_names(labels), split=split, **settings)
         rows += answer if data else [answer]
     if json:
         printing.as_json({"predictions": rows} if data else answer)

@@ -48,7 +48,7 @@ def model_files(folder: Path) -> list[Path]:
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in model_files(folder):
         if path.suffix == ".safetensors":
             tensors |= load_file(path)

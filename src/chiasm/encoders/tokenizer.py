@@ -60,6 +60,8 @@ class Tokenizer:
             backend.token_to_id(name if isinstance(name, str) else name["content"])
             for name in (names["pad_token"], names["unk_token"])
         )
+        if not marks or padding is None or unknown is None:
+            raise ValueError("its tokenizer lacks an end, padding or unknown token.")
         # A fusion stack's own marks, which no text can spell.
         size = backend.get_vocab_size()
         return cls(backend, SpecialIds(size, size + 1, size + 2, unknown)), marks, padding

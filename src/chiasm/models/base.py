@@ -69,9 +69,11 @@ class Model(nn.Module, ABC):
     offers: ClassVar[frozenset[Branch]]
     default_objectives: ClassVar[tuple[str, ...]]
 
-    def __init__(self, architecture: Architecture, space: Space) -> None:
+    space: Space
+
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.architecture, self.space = architecture, space
+        self.architecture = architecture
 
     @classmethod
     def defaults(cls, architecture: Architecture, settings: Settings) -> dict[str, Any]:

@@ -61,7 +61,8 @@ class Chiasm(FusionModel):
     space: TowerSpace
 
     def __init__(self, architecture: Architecture) -> None:
-        super().__init__(architecture, TowerSpace(architecture, learns_words=True))
+        super().__init__(architecture)
+        self.space = TowerSpace(architecture, learns_words=True)
         width, towers = architecture.stack.width, self.space.shape
         self.text_summary: StandardisedLinear | None = None
         if architecture.unfrozen is None:

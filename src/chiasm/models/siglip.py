@@ -22,7 +22,8 @@ class Siglip(Model):
     space: TowerSpace
 
     def __init__(self, architecture: Architecture) -> None:
-        super().__init__(architecture, TowerSpace(architecture))
+        super().__init__(architecture)
+        self.space = TowerSpace(architecture)
 
     @classmethod
     def defaults(cls, architecture: Architecture, settings: Settings) -> dict[str, Any]:

@@ -47,8 +47,10 @@ class TowersPreset:
 
 
 def _stack(width: int, layers: int, head_width: int = 64, expansion: int = 4) -> StackShape:
-    sizes = {"heads": width // head_width, "inner_width": expansion * width}
-    return StackShape(width=width, layers=layers, norm_eps=1e-6, pre_norm=True, **sizes)  # type: ignore[arg-type]
+    heads, inner = width // head_width, expansion * width
+    return StackShape(
+        width=width, layers=layers, heads=heads, inner_width=inner, norm_eps=1e-6, pre_norm=True
+    )
 
 
 RANDOM_TOWERS = "random"

@@ -25,7 +25,8 @@ class VisualBert(FusionModel):
     default_objectives = ("masked-words", "match")
 
     def __init__(self, architecture: Architecture) -> None:
-        super().__init__(architecture, BagSpace(architecture.vocabulary, architecture.feature_width))
+        super().__init__(architecture)
+        self.space = BagSpace(architecture.vocabulary, architecture.feature_width)
         width = architecture.stack.width
         self.words = nn.Embedding(architecture.vocabulary, width)
         self.positions = nn.Embedding(architecture.positions, width)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from chiasm.nn.hardware import full_precision
+
 
 def minimise(loss_of: Callable[[], Tensor], parameters: Sequence[Tensor], iterations: int = 100) -> float:
     """Move `parameters` to the least loss by L-BFGS, in full precision. Returns that loss."""
@@ -17,7 +19,7 @@ def minimise(loss_of: Callable[[], Tensor], parameters: Sequence[Tensor], iterat
         (loss := loss_of()).backward()
         return loss.detach()
 
-    with torch.autocast(parameters[0].device.type, enabled=False), torch.enable_grad():
+    with full_precision(parameters[0]), torch.enable_grad():
         optimizer.step(evaluate)
         least = evaluate()
     optimizer.zero_grad()

@@ -25,7 +25,7 @@ def correlate(chunks: Iterable[tuple[Tensor, Tensor]], width: int) -> list[tuple
 
     A direction is weighted by its correlation, so that those which are noise count for little.
     """
-    count, totals = 0, []
+    count, totals = 0, list[Tensor]()
     for left, right in chunks:
         parts = [left.sum(0), right.sum(0), left.T @ left, right.T @ right, left.T @ right]
         count, totals = (

@@ -19,6 +19,8 @@ from chiasm.errors import RunError, SettingsError
 from chiasm.models.base import Architecture, Origin
 from chiasm.models.network import Network
 from chiasm.nn.hardware import choose_hardware
+from chiasm.objectives.contrast import Contrast
+from chiasm.objectives.labels import VectorLabels
 from chiasm.runs.folder import RunConfig
 from chiasm.runs.run import Run
 from chiasm.tasks import find_task
@@ -32,6 +34,8 @@ MOST_PHOTOS_KEPT_WHOLE = 20_000
 class ZeroShot(Run):
     """It retrieves, embeds, and classifies by the names of the labels."""
 
+    MODEL = "siglip"
+
     extractor: TowerExtractor
 
     def __init__(self, source: str, settings: HardwareSettings) -> None:
@@ -42,11 +46,11 @@ class ZeroShot(Run):
             raise RunError(f"{source} is not a run folder. {error}") from error
         self.extractor, self.tokenizer = checkpoint.extractor(self.hardware), checkpoint.tokenizer
         self.config = RunConfig(
-            model="siglip",
+            model=self.MODEL,
             architecture=Architecture.on_towers(checkpoint.config, self.tokenizer, None, Settings()),
             extractor=checkpoint.config,
             task=Retrieval.name,
-            heads=["contrast", "probe"],
+            heads=[Contrast.head, VectorLabels.head],
             labels=LabelSet(),
             sources={role: role for role in INPUT_ROLES},
             always_filled=[],
@@ -69,6 +73,11 @@ class ZeroShot(Run):
     def metrics(self) -> dict[str, Any]:
         return {}
 
+    def predict(self, data: Data = None, **options: Any) -> Any:
+        if data is None and not options.get("labels") and options.get("text") is None:
+            raise SettingsError("Give classes to choose from, as in --labels cat,dog, or a --text to match.")
+        return super().predict(data, **options)
+
     def _trained_inputs(self) -> set[str]:
         return set()
 
@@ -82,7 +91,7 @@ class ZeroShot(Run):
         if name not in (None, Classify.name):
             return super()._for(name, labels, data, reading)
         in_data = LabelSet.of([Row("", "", labels=each) for each in found or ()])
-        names = list(dict.fromkeys(as_names(labels))) if labels else in_data.names
+        names = list(dict.fromkeys(as_names(labels) if isinstance(labels, str) else labels or in_data.names))
         if len(names) < 2:
             raise SettingsError("Name two or more classes, as in --labels cat,dog.")
         chosen = LabelSet(names=names, shares=[1 / len(names)] * len(names), several=in_data.several)

@@ -25,6 +25,7 @@ from chiasm.tasks.base import Assessment, Exhibit, Prediction, Scores, Task, som
 
 _LABELS_IN_PREDICTION = 10
 _ROWS_AT_ONCE = 2048
+_ABLATIONS: dict[str, Hidden] = {"text_only": "image", "image_only": "text"}
 _BALANCES = (0.0, 0.25, 0.5, 1.0)
 _SEPARATORS = "|;,，；、"
 
@@ -88,9 +89,8 @@ class Classify(Task):
             logits = self._logits(network, corpus, vectors := self._vectors(network, corpus))
         scores, parts = self._scores(network, logits, truth), {}
         if any(corpus.digests) and corpus.texts_to_extract():
-            for name, hidden in ("text_only", "image"), ("image_only", "text"):
-                partial = self._logits(network, corpus, vectors, hidden)  # type: ignore[arg-type]
-                parts[name] = self._scores(network, partial, truth)
+            for name, hidden in _ABLATIONS.items():
+                parts[name] = self._scores(network, self._logits(network, corpus, vectors, hidden), truth)
         chances = self._chances(logits).double()
         known = torch.from_numpy(truth[:, : chances.shape[1]])
         of_truth = chances.where(known, 1 - chances if self.labels.several else 1)

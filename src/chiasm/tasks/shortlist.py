@@ -10,6 +10,7 @@ from chiasm.encoders.corpus import Corpus, Pair
 from chiasm.errors import DataError
 from chiasm.metrics.retrieval import first_hit_ranks
 from chiasm.models.network import Network
+from chiasm.nn.hardware import full_precision
 from chiasm.objectives.match import Match, match_scores
 
 MOST_RERANKED_PAIRS = 50_000_000
@@ -60,7 +61,7 @@ def rerank(network: Network, corpus: Corpus, shortlists: list[Shortlist]) -> lis
     first_of_text = np.unique(corpus.text_numbers, return_index=True)[1][corpus.text_numbers]
     codes = [each.photos * len(corpus) + first_of_text[each.texts] for each in shortlists]
     distinct = np.unique(np.concatenate([each.ravel() for each in codes]))
-    pairs = (Pair(*reversed(divmod(int(code), len(corpus)))) for code in distinct)  # type: ignore[arg-type]
+    pairs = (Pair(text=code % len(corpus), photo=code // len(corpus)) for code in map(int, distinct))
     logits = match_scores(network.read(network.heads[Match.head], corpus, pairs, len(distinct))).numpy()
     return [
         replace(shortlist, by_fusion=logits[np.searchsorted(distinct, each)])
@@ -78,12 +79,15 @@ def _search(
     texts_ask: bool,
 ) -> Shortlist:
     (query_rows, query_vectors), (item_rows, item_vectors) = queries, items
+    photos = np.array(corpus.photo_numbers)
     pieces, step = [], max(_SCORES_AT_ONCE // len(item_rows), 1)
     for start in range(0, len(query_rows), step):
         asking = query_rows[start : start + step, None]
-        with torch.autocast(item_vectors.device.type, enabled=False):
+        with full_precision(item_vectors):
             logits = network.body.space.logits(query_vectors[start : start + step] @ item_vectors.T).cpu()
-        relevant = corpus.relevance(asking, item_rows) if texts_ask else corpus.relevance(item_rows, asking)
+        # As in the papers, a caption has one right photo, even if another has a caption of the same words.
+        # A photo that finds those words has found its own: no model could tell the two apart.
+        relevant = photos[asking] == photos[item_rows] if texts_ask else corpus.relevance(item_rows, asking)
         best, places = (each.numpy() for each in logits.topk(min(k, len(item_rows))))
         sides = [np.broadcast_to(asking, places.shape), item_rows[places]]
         ranks = first_hit_ranks(logits.numpy(), relevant)

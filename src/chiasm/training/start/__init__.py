@@ -17,21 +17,23 @@ __all__ = ["Start", "start_kind"]
 
 def start_kind(settings: Settings) -> type[Start]:
     is_run = RunFolder(Path(settings.model).expanduser()).is_run()
-    if settings.model not in MODELS:
-        if is_run:
-            return FromRun
-        hint = suggest(settings.model, MODELS)
-        if hub.may_name_model(settings.model):
-            hint = f"Pretrained towers go in --towers. {hint}"
-        raise SettingsError(f"--model {settings.model} is neither a model's name nor a run folder. {hint}")
-    if is_run and "model" in settings.model_fields_set:
-        raise SettingsError(
-            f"--model {settings.model} is both a model's name and a run here. "
-            f"Write ./{settings.model} for the run, or rename it."
-        )
     kinds = {name: FromTowers if "towers" in model.offers else FromRegions for name, model in MODELS.items()}
+    if settings.model in MODELS:
+        if is_run and "model" in settings.model_fields_set:
+            raise SettingsError(
+                f"--model {settings.model} is both a model's name and a run here. "
+                f"Write ./{settings.model} for the run, or rename it."
+            )
+        chosen = kinds[settings.model]
+    elif is_run:
+        return FromRun
+    elif hub.may_name_model(settings.model):
+        chosen = FromTowers
+    else:
+        hint = suggest(settings.model, MODELS)
+        raise SettingsError(f"--model {settings.model} is neither a model's name nor a run folder. {hint}")
     for other, kind in kinds.items():
         foreign = [name for name in kind.own_settings if getattr(settings, name) is not None]
-        if foreign and kind is not kinds[settings.model]:
+        if foreign and kind is not chosen:
             raise SettingsError(f"{settings.model} has no use for {flag(foreign[0])}. --model {other} has.")
-    return kinds[settings.model]
+    return chosen

@@ -17,6 +17,7 @@ from chiasm.models.base import Architecture, Origin
 from chiasm.models.network import Network
 from chiasm.models.sizes import DEFAULT_TEXT_TOKENS, RANDOM_TOWERS, TOWERS_PRESETS
 from chiasm.nn.hardware import Hardware
+from chiasm.runs.zero_shot import ZeroShot
 from chiasm.tasks.base import Task
 from chiasm.training.start.base import Start, refuse_foreign_text, texts_of
 
@@ -28,7 +29,11 @@ class FromTowers(Start):
     own_settings = ("towers", "unfreeze")
 
     def __init__(self, settings: Settings, rows: Sequence[Row]) -> None:
-        super().__init__(settings, rows)
+        if settings.model not in MODELS:  # A checkpoint in place of a run: it goes on as what it is.
+            if settings.towers not in (None, settings.model):
+                raise SettingsError(f"--model {settings.model} and --towers both name towers. Give one.")
+            settings = settings.with_defaults(towers=settings.model)
+        super().__init__(settings, rows, settings.model if settings.model in MODELS else ZeroShot.MODEL)
         self.preset = preset = TOWERS_PRESETS[settings.size or "small"]
         self.settings = settings.with_defaults(size="small", towers=preset.towers, dropout=preset.dropout)
         self.checkpoint = None
