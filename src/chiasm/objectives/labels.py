@@ -24,7 +24,10 @@ from chiasm.objectives.base import FusionObjective, Generators, Objective, Summa
 from chiasm.objectives.probe import Probe
 
 _HIDDEN_SHARE = 0.1  # of the rows lose their photos, and as many their words
-_PENALTIES = (10.0, 1.0, 0.1, 0.01)
+# Each penalty, with how far the likeness to the labels' names still counts; see `ProbeInputs.likeness`.
+# Few rows need both. Left to the fit, the likeness comes to count for too much.
+_FITS = {10.0: (1.0, 0.5, 1.0), 1.0: (0.4, 0.5, 1.0), 0.1: (0.2, 0.5, 1.0)}
+_HIDDEN_WEIGHT = 0.25  # of a copy with an input hidden, beside a whole row
 _MOST_FITTED_ROWS, _LEAST_ROWS_OF_LABEL = 8000, 2
 # For each penalty. Many rows and classes get fewer, so that the fit stays within seconds.
 _MOST_ITERATIONS, _LEAST_ITERATIONS, _MOST_LOGITS = 50, 8, 50_000_000
@@ -51,6 +54,8 @@ class SummaryLabels(_Labelled, FusionObjective):
 
     def new_head(self, model: Model) -> nn.Module:
         head = SummaryHead(model, len(self.labels.names))
+        if "towers" in model.offers:  # Silent until trained, or the blend could take its noise for a signal.
+            head.weight.data.zero_()
         if self.labels.several:  # Most labels are absent from most rows.
             head.bias.data.copy_(torch.tensor(self.labels.shares).logit(1e-4))
         return head
@@ -91,10 +96,13 @@ class VectorLabels(_Labelled, VectorObjective):
         held_out = probe.inputs(network.vectors(validation))
         held_out_truth = torch.from_numpy(self.labels.matrix(validation.rows)[:, : len(self.labels.names)])
         fits, iterations = [], min(max(_MOST_LOGITS // truth.size, _LEAST_ITERATIONS), _MOST_ITERATIONS)
-        for penalty in _PENALTIES:  # Each starts from the last one's solution.
+        for penalty, likeness in _FITS.items():  # Each starts from the last one's solution.
+            probe.likeness_weight.copy_(torch.tensor(likeness))
 
             def loss_of(penalty: float = penalty) -> Tensor:
-                return (self.loss_sum(probe.logits(inputs), targets) + penalty * probe.size()) / len(targets)
+                logits, split = probe.logits(inputs), [len(rows), len(copies)]
+                of_whole, of_copies = map(self.loss_sum, logits.split(split), targets.split(split))
+                return (of_whole + _HIDDEN_WEIGHT * of_copies + penalty * probe.size()) / len(rows)
 
             minimise(loss_of, list(probe.parameters()), iterations)
             with torch.no_grad():

@@ -18,8 +18,8 @@ from chiasm.nn.hardware import full_precision
 
 _PROMPTS = ("{}", "this is a photo of {}.")
 _MOST_WORDS, _MOST_WORD_WEIGHTS = 8191, 4_000_000
-# Inputs are scaled to this length, the words to twice it. Fitted weights then come out near 1.
-_GAIN = 10.0
+# Inputs are scaled to these lengths, times the gain. The text's vector and its words say much the same.
+_GAIN, _PHOTO_LENGTH, _TEXT_LENGTH, _WORDS_LENGTH = 10.0, 1.0, 0.4, 2.0
 _TEXT_LIKENESS = 30.0  # What a cosine between a text and a class's name is worth, in logits.
 _FITTED_RATE = 0.1
 
@@ -35,6 +35,7 @@ class ProbeInputs:
 
 class Probe(nn.Module):
     names: Tensor
+    likeness_weight: Tensor
     photo_logits: Tensor
     means: Tensor
     spreads: Tensor
@@ -50,7 +51,7 @@ class Probe(nn.Module):
         self.word_weight = nn.Parameter(torch.zeros(self.known.count, classes))
         self.bias = nn.Parameter(torch.zeros(classes))
         # Zero-shot, a photo speaks for itself, and a text only where there is none.
-        self.likeness_weight = nn.Parameter(torch.tensor([1.0, 0.0, 1.0]))
+        self.register_buffer("likeness_weight", torch.tensor([1.0, 0.0, 1.0]))
         self.register_buffer("names", torch.zeros(classes, width))
         self.register_buffer("photo_logits", torch.zeros(2))  # the towers' bias and scale
         self.register_buffer("means", torch.zeros(2, 1, width))
@@ -68,10 +69,12 @@ class Probe(nn.Module):
     @torch.no_grad()
     def fit_inputs(self, typical: Vectors, texts: Sequence[np.ndarray]) -> None:
         self.word_weight[self.known.learn(texts)] = 0
-        for side, vectors in enumerate((typical.photos, typical.texts)):
+        for side, (vectors, length) in enumerate(
+            [(typical.photos, _PHOTO_LENGTH), (typical.texts, _TEXT_LENGTH)]
+        ):
             if len(present := vectors[vectors.any(1)]):
                 self.means[side] = present.mean(0)
-                self.spreads[side] = (present - self.means[side]).norm(dim=1).mean().clamp(min=0.05)
+                self.spreads[side] = (present - self.means[side]).norm(dim=1).mean().clamp(min=0.05) / length
 
     def inputs(self, vectors: Vectors) -> ProbeInputs:
         both = torch.stack([vectors.photos, vectors.texts])  # [2, N, E]
@@ -89,13 +92,12 @@ class Probe(nn.Module):
 
     def logits(self, inputs: ProbeInputs) -> Tensor:
         with full_precision(inputs.dense):
-            learnt = _GAIN * (inputs.dense @ self.weight + 2 * (inputs.words @ self.word_weight))
+            learnt = _GAIN * (inputs.dense @ self.weight + _WORDS_LENGTH * (inputs.words @ self.word_weight))
             return learnt + inputs.likeness @ self.likeness_weight + self.bias
 
     def size(self) -> Tensor:
         """Half the squared length of the weights that a penalty applies to."""
-        squares = _GAIN**2 * (self.weight.square().sum() + self.word_weight.square().sum())
-        return (squares + self.likeness_weight.square().sum()) / 2
+        return _GAIN**2 * (self.weight.square().sum() + self.word_weight.square().sum()) / 2
 
     def forward(self, vectors: Vectors) -> Tensor:
         return self.logits(self.inputs(vectors))

@@ -35,7 +35,7 @@ class Classify(Task):
     needs = Needs(required=("label",), optional=INPUT_ROLES)
     guarded_scores = ("accuracy",)
     validation_note = (
-        "The blend and the checkpoint with the best accuracy, macro-F1 and loss together are kept."
+        "Of the checkpoints with at least the start's accuracy, the one with the lowest loss is kept."
     )
     most_validation_rows = 4000
 
@@ -91,7 +91,8 @@ class Classify(Task):
         if any(corpus.digests) and corpus.texts_to_extract():
             for name, hidden in _ABLATIONS.items():
                 parts[name] = self._scores(network, self._logits(network, corpus, vectors, hidden), truth)
-        chances = self._chances(logits).double()
+        # On few rows the loss tells checkpoints apart far more surely than a count of errors does.
+        chances = self._chances(logits - self._lift_in_logits(network)).double()
         known = torch.from_numpy(truth[:, : chances.shape[1]])
         of_truth = chances.where(known, 1 - chances if self.labels.several else 1)
         loss = -float(of_truth.clamp(min=1e-6).log().sum()) / max(int(known.sum()), 1)
@@ -100,7 +101,7 @@ class Classify(Task):
             _as_tuple(answer["label"]) == row.labels for answer, row in zip(answers, corpus.rows, strict=True)
         ]
         exhibits = [_exhibit(corpus, row, answers[row], right[row]) for row in some_of_each(right, corpus)]
-        return Assessment(scores, _decided_merit(scores) - loss, exhibits, parts)
+        return Assessment(scores, -loss, exhibits, parts)
 
     def evaluate(self, network: Network, corpus: Corpus) -> Scores:
         logits = self._logits(network, corpus, self._vectors(network, corpus))
@@ -130,7 +131,7 @@ class Classify(Task):
         def merit(balance: float) -> tuple[bool, float]:
             blend.set(balance=balance)
             scores = self._scores(network, logits + self._lift(balance) * exclusive, truth)
-            return self.holds(scores, start), _decided_merit(scores)
+            return self.holds(scores, start), scores["accuracy"] + scores["macro_f1"]
 
         balance, scale = max(_BALANCES, key=merit), 1.0
         if exclusive and balance:  # The lift is part of the logits, so their chances need setting anew.
@@ -147,8 +148,7 @@ class Classify(Task):
         self, network: Network, corpus: Corpus, vectors: Vectors | None, hidden: Hidden = ""
     ) -> Tensor:
         blend = network.blend
-        lift = self._lift(0.0 if self.labels.several else float(blend.balance))
-        logits = (lift + float(blend.shift)).repeat(len(corpus), 1)
+        logits = (self._lift_in_logits(network) + float(blend.shift)).repeat(len(corpus), 1)
         if vectors:
             logits += float(blend.towers) * _by_towers(network, vectors.without([hidden] * len(corpus)))
         if blend.fusion:
@@ -159,6 +159,9 @@ class Classify(Task):
         """[classes] to add to the logits, more for rare ones (Menon et al., 2021, arXiv:2007.07314)."""
         shares = torch.tensor(self.labels.shares)
         return -balance * (shares.logit(1e-6).clamp(max=0) if self.labels.several else shares.log())
+
+    def _lift_in_logits(self, network: Network) -> Tensor:
+        return self._lift(0.0 if self.labels.several else float(network.blend.balance))
 
     def _chances(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.labels.several else logits.softmax(1)
@@ -203,10 +206,6 @@ def _by_towers(network: Network, vectors: Vectors) -> Tensor:
 
 def _by_fusion(network: Network, corpus: Corpus, hidden: Hidden = "") -> Tensor:
     return network.read_by_photo(network.heads[SummaryLabels.head], corpus, corpus.own_pairs(hidden))
-
-
-def _decided_merit(scores: Scores) -> float:
-    return (scores["accuracy"] + scores["macro_f1"]) / 100
 
 
 def _as_tuple(label: str | list[str]) -> tuple[str, ...]:
