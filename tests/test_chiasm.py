@@ -15,6 +15,7 @@ from chiasm.encoders.projection import RegionProjection
 from chiasm.models import MODELS
 from chiasm.models.known_words import KnownWords
 from chiasm.objectives.masked_words import hide_words
+from chiasm.objectives.popularity import popularity_of
 from chiasm.training.step import Stepper
 
 
@@ -158,3 +159,17 @@ def test_a_few_rows_do_not_replace_an_earlier_shortlist(pretrained, captions, tm
     few = [row | {"split": ""} for row in captions[:30]]
     run = chiasm.finetune(few, task="retrieval", model=pretrained.path, out=tmp_path, steps=1, **EXACT)
     assert_close(run.model.body.space.state_dict(), pretrained.model.body.space.state_dict())
+
+
+def test_a_photo_that_resembles_training_texts_is_handicapped(run, captions):
+    loaded, rows = chiasm.load(run.path, **EXACT), captions[:10]
+    network, popularity, logits = loaded.model, popularity_of(loaded.model), []
+    popularity.remember(network, stepper_for(loaded, captions).corpus)
+    network.blend.set(towers=1, fusion=0, shift=0)
+    network.body.space.logit_bias.data.zero_()
+    for weight in (0, 0.5):
+        popularity.weight.fill_(weight)
+        logits.append(torch.tensor([answer["score"] for answer in loaded.predict(rows)]).logit())
+    photos = torch.from_numpy(np.stack([each["vector"] for each in loaded.embed(rows, of="image")]))
+    nearest = (photos @ popularity.texts[: len(captions)].float().T).amax(1)
+    assert_close(logits[0] - logits[1], 0.5 * np.exp(2.5) * nearest, atol=0.01, rtol=0)

@@ -122,7 +122,7 @@ class TrainingSettings(_Group):
     epochs: float | None = Field(None, gt=0, description="Passes over the data (5; more for small tables).")
     steps: int | None = Field(None, ge=1, description="Optimiser steps.")
     max_minutes: float | None = Field(None, gt=0, description="Train for this long, extraction aside.")
-    batch_size: int | None = Field(None, ge=1, description="Rows in one step (128; 32 for visualbert).")
+    batch_size: int | None = Field(None, ge=1, description="Rows in one step. The default fits the model.")
     accumulate: int | None = Field(
         None, ge=1, description="Split a batch into this many passes, to save memory."
     )

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -84,7 +84,9 @@ def read_rows(
     settings: TableSettings,
     remembered: Mapping[str, str] | None = None,
     group_by: str | None = None,
+    narrow: Callable[[list[Row]], list[Row]] = list,
 ) -> Rows:
+    """`narrow` may drop rows before their photos are read."""
     columns.check_roles(settings.column)
     expected = columns.expected_keys(settings.column, remembered or {})
     table = read_table(data, expected, settings.encoding)
@@ -98,7 +100,10 @@ def read_rows(
     read = {key for source in sources.values() for key in source.keys} | {column_key(group_by or "")}
     unread = [name for key, name in table.columns.items() if key not in read]
     return Rows(
-        table.name, {role: source.written for role, source in sources.items()}, unread, _with_digests(rows)
+        table.name,
+        {role: source.written for role, source in sources.items()},
+        unread,
+        _with_digests(narrow(rows)),
     )
 
 

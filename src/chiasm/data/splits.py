@@ -39,7 +39,7 @@ def select_split(
 ) -> list[Row]:
     """The rows to score. `as_trained` splits them again as training did, where the marks do not tell."""
     marked = {row.split for row in rows}
-    name = split or next((name for name in ("test", "val") if name in marked), "all")
+    name = split or _default_split(marked)
     if name == "all":
         return list(rows)
     if name not in SPLIT_NAMES:
@@ -54,6 +54,17 @@ def select_split(
     if split is None:
         log.info(f"Using the {len(chosen):,} {name} rows; --split chooses others.")
     return chosen
+
+
+def narrow_to_split(split: str | None, rows: list[Row]) -> list[Row]:
+    """Drop the rows that the marks alone rule out. `select_split` chooses the same from the rest."""
+    marked = {row.split for row in rows}
+    name = SPLIT_NAMES.get(split or _default_split(marked))
+    return [row for row in rows if row.split in (name, "")] if name in marked - {"train"} else rows
+
+
+def _default_split(marked: set[str]) -> str:
+    return next((name for name in ("test", "val") if name in marked), "all")
 
 
 def _ties(row: Row) -> list[str]:

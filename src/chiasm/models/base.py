@@ -84,6 +84,11 @@ class Model(nn.Module, ABC):
     def device(self) -> torch.device:
         return self.space.device
 
+    @property
+    def adapts_towers(self) -> bool:
+        """Whether it may depart from the towers' published training and scores, to get more from few rows."""
+        return False
+
     @abstractmethod
     def start_from(self, origin: Origin) -> None: ...
 

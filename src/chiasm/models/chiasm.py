@@ -90,6 +90,10 @@ class Chiasm(FusionModel):
             "contrast_loss": "infonce"
         }
 
+    @property
+    def adapts_towers(self) -> bool:
+        return self.architecture.unfrozen is not None
+
     def start_from(self, origin: Origin) -> None:
         self.space.start_from(origin)
         self.patches.fit(origin.photos, each_feature=self.text_summary is not None)

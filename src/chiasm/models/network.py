@@ -106,10 +106,13 @@ class Network(nn.Module):
         """Of the rows' own texts and photos, on the device. Each distinct one is embedded once."""
         rows, space = np.arange(len(corpus)) if rows is None else rows, self.body.space
         return Vectors(
-            self._embed(space.texts, corpus, rows, corpus.text_numbers),
+            self.text_vectors(corpus, rows),
             self._embed(space.photos, corpus, rows, corpus.photo_numbers),
             corpus.words_of([Pair(row, row) for row in rows.tolist()]),
         )
+
+    def text_vectors(self, corpus: Corpus, rows: np.ndarray) -> Tensor:
+        return self._embed(self.body.space.texts, corpus, rows, corpus.text_numbers)
 
     def report_text_losses(self, corpus: Corpus) -> int:
         """Tell the user of words that the model will not see. Returns the number of rows to be cut."""

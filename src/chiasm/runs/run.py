@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from chiasm.data.rows import (
     refuse_if_too_bad,
     writable,
 )
-from chiasm.data.splits import assign_splits, select_split
+from chiasm.data.splits import assign_splits, narrow_to_split, select_split
 from chiasm.data.tables import Data
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
@@ -221,7 +221,7 @@ class Run:
         self, data: Data, task: Task, needs: Needs, reading: TableSettings, split: str | None
     ) -> list[Row]:
         trained = self.config.settings
-        rows = read_rows(data, needs, reading, trained.column).all
+        rows = read_rows(data, needs, reading, trained.column, narrow=partial(narrow_to_split, split)).all
 
         def as_trained() -> list[Row]:
             """Only this needs the groups; and, to hold rows out again, the labels even when predicting."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from chiasm.config import HardwareSettings, Settings, TableSettings, as_names
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.labels import LabelSet
 from chiasm.data.rows import Example, Row, distinct_pictures, read_labels, read_rows
-from chiasm.data.splits import assign_splits, select_split
+from chiasm.data.splits import assign_splits, narrow_to_split, select_split
 from chiasm.data.tables import SPLIT_NAMES, Data
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.patches import Checkpoint, TowerExtractor
@@ -111,7 +111,7 @@ class ZeroShot(Run):
         self, data: Data, task: Task, needs: Needs, reading: TableSettings, split: str | None
     ) -> list[Row]:
         """Nothing was held out of a training, but `val` gives the rows that one would hold out."""
-        rows = read_rows(data, needs, reading).all
+        rows = read_rows(data, needs, reading, narrow=partial(narrow_to_split, split)).all
         trains = SPLIT_NAMES.get(split or "") == "train"
         return select_split(
             rows, split, lambda: rows if trains else assign_splits(rows, self.config.settings)

@@ -87,6 +87,9 @@ class Task(ABC):
     def holds(self, scores: Scores, start: Scores) -> bool:
         return all(scores[name] >= start[name] for name in self.guarded_scores)
 
+    def refresh(self, network: Network, training: Corpus) -> None:
+        """Before a validation that sets the blend: renew what the model keeps of the training rows."""
+
     def calibrate(self, network: Network, corpus: Corpus) -> None:
         """Set the scale of the chances on these rows, leaving every rank as it is."""
 

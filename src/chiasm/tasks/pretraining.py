@@ -82,6 +82,9 @@ class Pretraining(Task):
     def all_objectives(self) -> list[Objective]:
         return [OBJECTIVES[name](self.settings, self.labels) for name in self.settings.objectives or ()]
 
+    def refresh(self, network: Network, training: Corpus) -> None:
+        Retrieval(self.settings, self.labels, self.offers).refresh(network, training)
+
     def validate(self, network: Network, corpus: Corpus, start: Scores | None = None) -> Assessment:
         with network.inferring():
             parts = [

@@ -17,6 +17,7 @@ from chiasm.nn.calibration import calibrate
 from chiasm.objectives.base import Objective
 from chiasm.objectives.contrast import Contrast
 from chiasm.objectives.match import Match, match_scores
+from chiasm.objectives.popularity import handicaps, popularity_of
 from chiasm.objectives.ranking import Ranking
 from chiasm.tasks.base import Assessment, Exhibit, Prediction, Scores, Task, some_of_each
 from chiasm.tasks.shortlist import Shortlist, draw_up, rerank
@@ -68,8 +69,12 @@ class Retrieval(Task):
         ]
 
     def _shortlists(self, network: Network, corpus: Corpus) -> list[Shortlist]:
-        shortlists = draw_up(network, corpus, self.settings.candidates)
+        shortlists = draw_up(network, corpus, network.vectors(corpus), self.settings.candidates)
         return rerank(network, corpus, shortlists) if network.blend.fusion else shortlists
+
+    def refresh(self, network: Network, training: Corpus) -> None:
+        if popularity := popularity_of(network):
+            popularity.remember(network, training)
 
     def calibrate(self, network: Network, corpus: Corpus) -> None:
         """On as many wrong pairs as true ones, so that a chance is at even odds."""
@@ -84,19 +89,27 @@ class Retrieval(Task):
             )
 
     def _tune(self, network: Network, corpus: Corpus, start: Scores) -> list[Shortlist]:
-        """In turn: the share of the towers' training, the fusion's weight, and the scale of the sum."""
+        """In turn: the towers' share and the photos' handicaps, the fusion's weight, the scale of the sum."""
 
         def worth(shortlists: list[Shortlist], *weights: float) -> tuple[bool, float]:
             ranks = [each.ranks(*weights) for each in shortlists]
             return self.holds(_recalls(ranks), start), _merit(ranks)
 
-        space, tried = network.body.space, {}
-        for share in space.shares:
+        space, popularity, tried = network.body.space, popularity_of(network), {}
+
+        def choose(share: float, handicap: float) -> None:
             space.share.fill_(share)
-            tried[share] = draw_up(network, corpus, self.settings.candidates)
-        share = max(tried, key=lambda share: worth(tried[share]))
-        space.share.fill_(share)
-        shortlists, towers, fusion = tried[share], 1.0, 0.0
+            if popularity:
+                popularity.weight.fill_(handicap)
+
+        for share in space.shares:
+            choose(share, 0)
+            vectors = network.vectors(corpus)
+            for handicap in popularity.weights if popularity else (0.0,):
+                choose(share, handicap)
+                tried[share, handicap] = draw_up(network, corpus, vectors, self.settings.candidates)
+        choose(*(best := max(tried, key=lambda choice: worth(tried[choice]))))
+        shortlists, towers, fusion = tried[best], 1.0, 0.0
         if Match.head in network.heads:
             shortlists = rerank(network, corpus, shortlists)
             if "towers" in self.offers:
@@ -119,7 +132,9 @@ def _blended(network: Network, corpus: Corpus, pairs: list[Pair]) -> Tensor:
     if blend.towers:
         vectors = network.vectors(corpus)
         texts, photos = torch.tensor([(pair.text, pair.photo) for pair in pairs]).T
-        cosines = (vectors.texts[texts] * vectors.photos[photos]).sum(1)
+        cosines = (vectors.texts[texts] * vectors.photos[photos]).sum(1) - handicaps(network, vectors.photos)[
+            photos
+        ]
         logits += (blend.towers * network.body.space.logits(cosines)).detach().cpu()
     if blend.fusion:
         logits += float(blend.fusion) * match_scores(

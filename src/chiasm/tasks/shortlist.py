@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from chiasm.encoders.corpus import Corpus, Pair
 from chiasm.errors import DataError
 from chiasm.metrics.retrieval import first_hit_ranks
 from chiasm.models.network import Network
+from chiasm.models.space import Vectors
 from chiasm.nn.hardware import full_precision
 from chiasm.objectives.match import Match, match_scores
+from chiasm.objectives.popularity import handicaps
 
 MOST_RERANKED_PAIRS = 50_000_000
 
@@ -42,17 +45,20 @@ class Shortlist:
         return np.where(self.relevant.any(1), reranked, self.vector_ranks)
 
 
-def draw_up(network: Network, corpus: Corpus, k: int) -> list[Shortlist]:
+def draw_up(network: Network, corpus: Corpus, vectors: Vectors, k: int) -> list[Shortlist]:
     """Every row's text is a query among the distinct photos, and every photo among the rows' texts."""
-    vectors, rows, photo_rows = network.vectors(corpus), np.arange(len(corpus)), corpus.first_rows_of_photos
+    rows, photo_rows = np.arange(len(corpus)), corpus.first_rows_of_photos
     if min(k, len(photo_rows)) * len(rows) > MOST_RERANKED_PAIRS:
         raise DataError(
             f"{len(rows):,} texts with {k:,} --candidates each make more than {MOST_RERANKED_PAIRS:,} pairs."
         )
     photos = vectors.photos[torch.from_numpy(photo_rows)]
+    # With one more dimension each, a dot product is the cosine less the photo's handicap.
+    photos = torch.cat([photos, -handicaps(network, photos)[:, None]], 1)
+    texts = F.pad(vectors.texts, (0, 1), value=1)
     return [
-        _search(network, corpus, (rows, vectors.texts), (photo_rows, photos), k, texts_ask=True),
-        _search(network, corpus, (photo_rows, photos), (rows, vectors.texts), k, texts_ask=False),
+        _search(network, corpus, (rows, texts), (photo_rows, photos), k, texts_ask=True),
+        _search(network, corpus, (photo_rows, photos), (rows, texts), k, texts_ask=False),
     ]
 
 

@@ -69,6 +69,8 @@ class Loop:
 
     def validate(self, is_start: bool = False) -> None:
         progress, network = self.progress, self.stepper.network
+        if not is_start:
+            self.task.refresh(network, self.stepper.corpus)
         assessment = self.task.validate(network, self.validation, None if is_start else progress.start)
         self._require_finite({"validation": assessment.merit})
         progress.validations.append(Point(step=progress.step, values=assessment.scores))
