@@ -1,10 +1,17 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
 import json
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from platformdirs import user_cache_path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("CHIASM_CACHE") or user_cache_path("chiasm", appauthor=False))
 
 
 @contextmanager

@@ -1,10 +1,8 @@
 """Extracted arrays by key: in memory, or on the disk for all runs to share."""
 
-import os
 from pathlib import Path
 
 import numpy as np
-from platformdirs import user_cache_path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
@@ -19,10 +17,6 @@ _SMALL_BYTES, _MOST_REMEMBERED = 8192, 200_000
 class MemoryShelf(dict[str, Arrays]):
     def part(self, key: str, name: str) -> np.ndarray:
         return self[key][name]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("CHIASM_CACHE") or user_cache_path("chiasm", appauthor=False))
 
 
 class DiskShelf:

@@ -10,9 +10,10 @@ import numpy as np
 
 from chiasm.console import log, progress
 from chiasm.data.rows import Picture, Row, distinct_pictures, with_photo_faults
-from chiasm.encoders.cache import DiskShelf, MemoryShelf, cache_folder
+from chiasm.encoders.cache import DiskShelf, MemoryShelf
 from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.errors import DataError
+from chiasm.files import cache_folder
 
 _CPU_BATCH, _GPU_BATCH = 8, 64
 _TEXTS_FOR_A_PHOTO = 4  # Batches of about as many tokens.
