@@ -14,6 +14,7 @@ from chiasm.config import PathLike, Settings, read_settings
 from chiasm.console import progress
 from chiasm.data import photos
 from chiasm.data.columns import INPUT_ROLES, Needs
+from chiasm.data.features import open_features, photo_key
 from chiasm.data.rows import Picture, distinct_pictures, read_rows, refuse_if_too_bad, with_photo_faults
 from chiasm.data.splits import assign_splits
 from chiasm.data.tables import Data
@@ -68,13 +69,13 @@ class Findings:
 def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, **settings: Any) -> Findings:
     """Read `data` as training would, decoding every photo. Without a `task`, its columns suggest one."""
     chosen = read_settings(Settings, settings, config)
-    start_kind(chosen)
-    needs = task_for(chosen).needs if chosen.task else Needs(optional=(*INPUT_ROLES, "label"))
+    tags = start_kind(chosen).reads_tags(chosen)
+    needs = task_for(chosen).needs_with(tags) if chosen.task else Needs(optional=(*INPUT_ROLES, "label"))
     table = read_rows(data, needs, chosen, group_by=chosen.group_by)
     if not chosen.task and (name := _likely_task(table.sources)):
         chosen = chosen.model_copy(update={"task": name})
-        table = read_rows(data, task_for(chosen).needs, chosen, group_by=chosen.group_by)
-    rows = with_photo_faults(table.all, _undecodable(distinct_pictures(table.all)))
+        table = read_rows(data, task_for(chosen).needs_with(tags), chosen, group_by=chosen.group_by)
+    rows = with_photo_faults(table.all, _undecodable(distinct_pictures(table.all), chosen))
     good = [row for row in rows if not row.fault]
     findings = Findings(
         data=table.name,
@@ -111,10 +112,15 @@ def _likely_task(sources: dict[str, str]) -> str | None:
     return "pretrain" if "image" in sources and "text" in sources else None
 
 
-def _undecodable(pictures: Sequence[Picture]) -> dict[str, str]:
+def _undecodable(pictures: Sequence[Picture], settings: Settings) -> dict[str, str]:
+    files = open_features(settings.features) if settings.features else None
+
     def fault(picture: Picture) -> str | None:
         try:
-            photos.decode(picture.source, at_least=1)
+            if files and isinstance(picture.source, Path):
+                files[photo_key(picture.source.name)]
+            else:
+                photos.decode(picture.source, at_least=1)
         except DataError as error:
             return str(error)
         return None
@@ -134,6 +140,7 @@ def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estim
     few = [*spread(data.train, _ROWS_TO_TIME), max(data.train, key=lambda row: len(row.labels))]
     with tempfile.TemporaryDirectory() as scratch:
         memory = Store(start.extractor(Path(scratch, "extractor"), hardware), shared=False)
+        memory.extractor.read_from(settings)
         cache, everything = Store(memory.extractor), Corpus(data.train + data.val, start.tokenizer, memory)
         extractor_bytes = sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file())
         photos_absent = len(cache.absent(data.rows))

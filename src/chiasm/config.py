@@ -12,6 +12,7 @@ from chiasm.errors import SettingsError, suggest
 
 PathLike = str | os.PathLike[str]
 Size = Literal["tiny", "small", "base", "large"]
+VisualKind = Literal["regions", "grid", "patches", "pooled"]
 
 DEFAULT_CANDIDATES = 16
 
@@ -38,8 +39,14 @@ def _as_mapping(value: Any) -> Any:
     return {role.strip(): source for role, source in (pair.split("=", 1) for pair in pairs)}
 
 
+def _as_paths(value: Any) -> Any:
+    return [_path_as_text(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+
 Source = Annotated[str, BeforeValidator(_path_as_text)]
 Names = Annotated[list[str], BeforeValidator(as_names)]
+Paths = Annotated[list[str], BeforeValidator(_as_paths)]
+Weights = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(as_names)]
 Columns = Annotated[dict[str, str], BeforeValidator(_as_mapping)]
 
 
@@ -60,6 +67,12 @@ class TableSettings(_Group):
     encoding: str | None = Field(None, description="A text table's encoding. Detected when not given.")
     separator: str | None = Field(
         None, min_length=1, description="Splits a label or image cell into several, as | does for red|blue."
+    )
+    features: Paths | None = Field(
+        None, description="Stored region features to read in place of the photos. May repeat."
+    )
+    features_from: str | None = Field(
+        None, description="Their extractor, if their layout does not tell: bottom-up, vinvl or another name."
     )
 
 
@@ -86,7 +99,8 @@ class ModelSettings(_Group):
     """Model"""
 
     model: Source = Field(
-        "chiasm", description="chiasm, siglip, visualbert, or a run or hub id to go on from."
+        "chiasm",
+        description="chiasm, siglip, visualbert, vl-bert, vilbert, oscar, soho; or a run or a hub id.",
     )
     size: Size | None = Field(None, description="tiny (no download), small (the default), base or large.")
     towers: Source | None = Field(
@@ -95,14 +109,27 @@ class ModelSettings(_Group):
     )
     unfreeze: int | None = Field(None, ge=0, description="Top layers of each pretrained tower to train (0).")
     text_encoder: Source | None = Field(None, description="A BERT-family hub id or folder to start from.")
+    visuals: VisualKind | None = Field(
+        None, description="A photo's tokens: regions, grid (of a CNN), patches (linear) or pooled (just one)."
+    )
     detector: Source | None = Field(None, description="An object detector's hub id or folder, or 'grid'.")
-    backbone: Source | None = Field(None, description="A timm CNN's hub id or folder, or 'pixels'.")
+    backbone: Source | None = Field(None, description="A timm CNN's hub id or folder, 'random' or 'pixels'.")
+    train_backbone: bool | None = Field(None, description="Train the CNN too. Only soho does by default.")
     image_size: int | None = Field(
         None, ge=32, le=1536, description="Photos are scaled to about this many pixels squared (256)."
     )
     min_regions: int | None = Field(None, ge=0, description="Detections kept however unsure (10).")
     max_regions: int | None = Field(None, ge=0, description="Most detections kept for a photo (36).")
     max_text_tokens: int | None = Field(None, ge=8, description="Longer text is cut to this length (128).")
+    text_layers: int | None = Field(None, ge=0, le=48, description="Layers over the words before fusion (0).")
+    visual_layers: int | None = Field(None, ge=0, le=48, description="Likewise, over the visual tokens (0).")
+    co_attention: Names | None = Field(
+        None, description="vilbert: the text layers before which the streams meet, as 3,4,5 (the top half)."
+    )
+    tags: bool | None = Field(None, description="oscar: read object tags, as it does by default.")
+    dictionary_size: int | None = Field(
+        None, ge=0, le=65536, description="soho: entries of the visual dictionary; 0 for none."
+    )
 
 
 class TrainingSettings(_Group):
@@ -110,7 +137,16 @@ class TrainingSettings(_Group):
 
     task: str | None = Field(None, description="What to fine-tune for: classify or retrieval.")
     objectives: Names | None = Field(None, description="What to pre-train on. The default is the model's.")
-    mask_rate: float = Field(0.15, gt=0, lt=1, description="Share of word pieces that pre-training hides.")
+    mask_rate: float = Field(0.15, gt=0, lt=1, description="Share of the words and regions that are hidden.")
+    mix: Weights | None = Field(
+        None, description="How often each table is drawn from, as 3,1. Default: by size."
+    )
+    adapt: bool = Field(
+        False, description="Give the run in --model a new extractor: raw photos, or --features."
+    )
+    frozen_share: float | None = Field(
+        None, ge=0, le=1, description="Share of the steps before a trainable CNN starts to train."
+    )
     negatives: int = Field(2, ge=1, description="Wrong pairs set against each true pair in retrieval.")
     contrast_loss: Literal["sigmoid", "infonce"] | None = Field(
         None, description="The towers' loss: infonce, or for siglip that of its weights."

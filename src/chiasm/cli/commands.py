@@ -114,7 +114,7 @@ def pretrain(
 
 
 @app.command()
-@with_settings(*GROUPS, without=("objectives", "mask_rate"))
+@with_settings(*GROUPS, without=("objectives", "mask_rate", "mix"))
 def finetune(
     data: Data,
     out: Out,
@@ -173,6 +173,7 @@ def predict(
     image: OneImage = None,
     text: OneText = None,
     table: OneTable = None,
+    tags: Annotated[list[str] | None, Option(help="oscar: what the one photo shows, as dog,ball.")] = None,
     task: TaskName = None,
     labels: Labels = None,
     split: AnySplit = None,
@@ -181,7 +182,7 @@ def predict(
     **settings: Any,
 ) -> None:
     """Answer for one input, or for every row of DATA."""
-    one = _one_input(image, text, table)
+    one = _one_input(image, text, table) | {"tags": as_names(tags)}
     with _writing(output, data) as rows:
         answer = chiasm.predict(run, data, **one, task=task, labels=as_names(labels), split=split, **settings)
         rows += answer if data else [answer]

@@ -36,7 +36,7 @@ def _parameter(name: str, field: FieldInfo, panel: str | None) -> inspect.Parame
     kinds = _plain_types(field.annotation)
     kind: Any = list[str] if kinds & {list, dict} else bool if bool in kinds else str
     option = typer.Option(
-        flag(name),
+        f"{flag(name)}/{flag('no_' + name)}" if kind is bool and field.default is None else flag(name),
         help=field.description,
         rich_help_panel=panel,
         metavar="N" if kinds & {int, float} else None if kind is bool else "TEXT",

@@ -14,7 +14,7 @@ import numpy as np
 from chiasm.data.tables import Table, column_key
 from chiasm.errors import DataError, SettingsError, listing, suggest
 
-ROLES = ("id", "image", "text", "table", "label", "split")
+ROLES = ("id", "image", "text", "table", "tags", "label", "split")
 INPUT_ROLES = ("image", "text", "table")
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -27,7 +27,11 @@ _TICKS = {
     **dict.fromkeys(["0", "0.0", "false", "no", "n", "否", ""], False),
 }
 _LEAST_TICKS_SHARE = 0.7
-_TAKES_SEVERAL = ("image", "table", "label")
+_TAKES_SEVERAL = ("image", "table", "tags", "label")
+
+
+class MissingColumn(DataError):
+    """A table lacks a column that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ def find_sources(
     if not absent and not any(role in sources for role in INPUT_ROLES):
         absent = [role for role in needs.optional if role in INPUT_ROLES]
     if absent:
-        raise DataError(
+        raise MissingColumn(
             f"{table.name} has no {absent[0]!r} column. Its columns are: {listing(table.columns.values())}. "
             f"Name the one to use with --column {absent[0]}=NAME."
         )
@@ -143,7 +147,7 @@ def find_sources(
 
 def missing_column(table: Table, key: str, asker: str) -> DataError:
     hint = suggest(key, table.columns.values())
-    return DataError(f"{table.name} has no {key!r} column, which {asker} asks for. {hint}")
+    return MissingColumn(f"{table.name} has no {key!r} column, which {asker} asks for. {hint}")
 
 
 def _parse(role: str, written: str, table: Table) -> Source:

@@ -18,6 +18,7 @@ from chiasm.config import TableSettings
 from chiasm.console import log, progress
 from chiasm.data import columns, photos
 from chiasm.data.columns import Needs, Source, as_list, as_text
+from chiasm.data.features import open_features, photo_key
 from chiasm.data.photos import Photo
 from chiasm.data.tables import SPLIT_NAMES, Data, Record, Table, column_key, read_table
 from chiasm.errors import DataError
@@ -42,6 +43,11 @@ class Example:
     pictures: tuple[Picture, ...] = ()
     text: str = ""
     table: tuple[tuple[str, str], ...] = ()
+    tags: tuple[str, ...] = ()  # what its photos show, in place of the detector's
+
+    @property
+    def is_pair(self) -> bool:
+        return bool(self.pictures and self.text)
 
     @property
     def fingerprints(self) -> list[str]:
@@ -60,6 +66,7 @@ class Row:
     labels: tuple[str, ...] = ()
     split: str = ""  # train, val, test, or "" when the table does not say
     group: str = ""  # the `--group-by` value
+    corpus: int = 0  # which of a training's tables it is from
     fault: str = ""  # why the row cannot be used
 
     def failing(self, fault: object) -> "Row":
@@ -103,7 +110,7 @@ def read_rows(
         table.name,
         {role: source.written for role, source in sources.items()},
         unread,
-        _with_digests(narrow(rows)),
+        _with_digests(narrow(rows), _digest_of(settings)),
     )
 
 
@@ -191,7 +198,7 @@ def _to_row(
         pictures = _pictures(cells.get("image"), table.folder, separator)
         text = _one_text(cells.get("text"), "text")
         labels = _labels(sources["label"].read(record.cells), separator) if "label" in sources else None
-        fields = _fields(cells.get("table"))
+        fields, tags = _fields(cells.get("table")), _names(cells.get("tags"), separator, "tags")
         filled = {"image": pictures, "text": text, "table": fields, "label": labels is not None}
         if empty := [role for role in needs.required if not filled[role]]:
             raise DataError(f"its {empty[0]} is empty")
@@ -200,7 +207,7 @@ def _to_row(
     except DataError as error:
         return Row(row_id, place, split=split, fault=str(error))
     group = as_text(record.cells.get(column_key(group_by))) if group_by else ""
-    return Row(row_id, place, Example(pictures, text, fields), labels or (), split, group)
+    return Row(row_id, place, Example(pictures, text, fields, tags), labels or (), split, group)
 
 
 def _one_text(cell: Any, role: str) -> str:
@@ -214,9 +221,13 @@ def _one_text(cell: Any, role: str) -> str:
 
 def _labels(cell: Any, separator: str | None) -> tuple[str, ...] | None:
     """An empty list says that no label applies. An empty cell says nothing, and gives None."""
+    named = _names(cell, separator, "label")
+    return tuple(sorted(set(named))) if named or as_list(cell, separator) == [] else None
+
+
+def _names(cell: Any, separator: str | None, role: str) -> tuple[str, ...]:
     items = as_list(cell, separator)
-    named = [label for item in ([cell] if items is None else items) if (label := _one_text(item, "label"))]
-    return tuple(sorted(set(named))) if named or items == [] else None
+    return tuple(name for item in ([cell] if items is None else items) if (name := _one_text(item, role)))
 
 
 def _fields(cell: Any) -> tuple[tuple[str, str], ...]:
@@ -249,7 +260,22 @@ def _photo(cell: Any, folder: Path) -> Photo | None:
     return folder / written.replace("\\", "/")
 
 
-def _with_digests(rows: list[Row]) -> list[Row]:
+def _digest_of(settings: TableSettings) -> Callable[[Photo], str]:
+    """With stored features a photo is only a name, and its file need not exist."""
+    if not settings.features:
+        return photos.digest
+    files = open_features(settings.features)
+
+    def of_name(photo: Photo) -> str:
+        if not isinstance(photo, Path):
+            raise DataError("its image is no name to look up in the --features")
+        files.require(key := photo_key(photo.name))
+        return hashlib.sha256(f"features {key}".encode(errors="replace")).hexdigest()[:32]
+
+    return of_name
+
+
+def _with_digests(rows: list[Row], digest: Callable[[Photo], str]) -> list[Row]:
     """Read each distinct photo once. Hashing releases the interpreter lock, so threads help."""
 
     def key(photo: Photo) -> object:
@@ -257,7 +283,7 @@ def _with_digests(rows: list[Row]) -> list[Row]:
 
     def attempt(photo: Photo) -> Picture | DataError:
         try:
-            return Picture(photo, photos.digest(photo))
+            return Picture(photo, digest(photo))
         except DataError as error:
             return error
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from chiasm.config import SplitSettings
 from chiasm.console import log
-from chiasm.data.rows import Row
+from chiasm.data.rows import Example, Row
 from chiasm.data.tables import SPLIT_NAMES
 from chiasm.errors import DataError, SettingsError
 
@@ -16,14 +16,15 @@ _MOST_HELD_OUT_GROUPS = 2000
 OVERLAP = "overlap"  # The split of a training row that would have leaked.
 
 
-def assign_splits(rows: Sequence[Row], settings: SplitSettings) -> list[Row]:
-    """The same rows, each good one with its split. A row that names none is for training."""
+def assign_splits(rows: Sequence[Row], settings: SplitSettings, pairs_only: bool = False) -> list[Row]:
+    """The same rows, each good one with its split. A row that names none is for training.
+
+    With `pairs_only`, a row with only a text or only a photo is never validated on, and is not trained on
+    if a held-out pair has the same one.
+    """
     splits = {index: row.split or "train" for index, row in enumerate(rows) if not row.fault}
-    if not settings.allow_overlap:
-        held_out = {key for i, split in splits.items() if split != "train" for key in _ties(rows[i])}
-        for index, split in splits.items():
-            if split == "train" and held_out.intersection(_ties(rows[index])):
-                splits[index] = OVERLAP
+    one_sided = {i: splits.pop(i) for i in list(splits) if pairs_only and not rows[i].example.is_pair}
+    _mark_overlap(rows, splits, settings)
     train = [index for index, split in splits.items() if split == "train"]
     if not train:
         overlap = ", or shares its photo with one that is (see --allow-overlap)"
@@ -31,7 +32,23 @@ def assign_splits(rows: Sequence[Row], settings: SplitSettings) -> list[Row]:
         raise DataError(f"There is nothing to train on: every row is marked val or test{cause}.")
     if "val" not in splits.values():
         splits |= dict.fromkeys(_hold_out(rows, train, settings), "val")
+    if one_sided:
+        held_out = [rows[index] for index, split in splits.items() if split in ("val", "test")]
+        known = {
+            key for row in held_out for key in (*_ties(row), *Example(text=row.example.text).fingerprints)
+        }
+        for index, split in one_sided.items():
+            leaks = not (settings.allow_overlap or known.isdisjoint(_ties(rows[index])))
+            splits[index] = "test" if split != "train" else OVERLAP if leaks else split
     return [replace(row, split=splits[index]) if index in splits else row for index, row in enumerate(rows)]
+
+
+def _mark_overlap(rows: Sequence[Row], splits: dict[int, str], settings: SplitSettings) -> None:
+    if not settings.allow_overlap:
+        held_out = {key for i, split in splits.items() if split != "train" for key in _ties(rows[i])}
+        for index, split in splits.items():
+            if split == "train" and held_out.intersection(_ties(rows[index])):
+                splits[index] = OVERLAP
 
 
 def select_split(

@@ -11,9 +11,26 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from chiasm.encoders.corpus import Corpus, spread
+from chiasm.encoders.projection import StandardisedLinear
 from chiasm.nn.packing import starts_of
+from chiasm.nn.ridge import ridge
 
 _MOST_PHOTOS = 20_000
+_ALIGNED_LENGTH = 1.3
+
+
+@torch.no_grad()
+def align(appearance: StandardisedLinear, captions: Corpus, word_table: Tensor) -> None:
+    """Make each photo land near its captions' words, and a little larger than a word.
+
+    Where the projection is wider than the words, its first outputs are fitted.
+    """
+    features, directions = caption_directions(captions, word_table)
+    features = features.view(len(features), appearance.in_features, -1).mean(2)  # over a grid's sub-cells
+    features = (features - appearance.mean) * appearance.scale
+    weight = ridge(features, directions)[: appearance.out_features]
+    if (length := (features @ weight.T).norm(dim=1).mean()) > 0:
+        appearance.weight[: len(weight)] = weight * _ALIGNED_LENGTH * word_table.norm(dim=1).mean() / length
 
 
 def caption_directions(corpus: Corpus, word_table: Tensor) -> tuple[Tensor, Tensor]:

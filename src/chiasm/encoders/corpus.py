@@ -1,8 +1,8 @@
 """Rows with their words tokenised and their photos extracted, ready to be paired in any way."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeVar
 
@@ -30,6 +30,7 @@ class Pair:
     photo: int
     second_text: int | None = None
     hidden: Hidden = ""
+    tags: str | None = None  # in place of those of its photos
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,7 @@ class Sample:
     sentences: tuple[np.ndarray, ...]  # word-piece ids, with no special tokens
     photos: tuple[Regions, ...]
     extracted_text: np.ndarray | None = None  # what a text tower made of the first row's words
+    tags: np.ndarray = field(default_factory=lambda: _NO_WORDS[0])  # word-piece ids
 
 
 def sentences_of(example: Example) -> tuple[str, ...]:
@@ -104,6 +106,9 @@ class Corpus:
         """Pairs that show one photo share one `Regions`, which a model then encodes once."""
         digests = {digest for pair in pairs for digest in self.photos_of(pair)}
         regions = {digest: self.store.photo(digest) for digest in digests}
+        tags = [_NO_WORDS[0]] * len(pairs)
+        if self.store.extractor.gives_tags:
+            tags = self.tokenizer.encode([self.tags_of(pair, regions.__getitem__) for pair in pairs])
         return [
             Sample(
                 (_NO_WORDS if pair.hidden == "text" else self.sentences[pair.text])
@@ -112,33 +117,59 @@ class Corpus:
                 self.extracted_text(pair)
                 if self.store.extractor.reads_text and self.has_words(pair)
                 else None,
+                of_pair,
             )
-            for pair in pairs
+            for pair, of_pair in zip(pairs, tags, strict=True)
         ]
+
+    def tags_of(self, pair: Pair, photo: Callable[[str], Regions] | None = None) -> str:
+        """They go with the photos: the row's own if it has any, else the detector's."""
+        if pair.tags is not None:
+            return pair.tags
+        given = () if pair.hidden == "image" else self.rows[pair.photo].example.tags
+        return " ".join(given or ((photo or self.store.photo)(each).tags for each in self.photos_of(pair)))
+
+    def is_pair(self, row: int) -> bool:
+        return self.rows[row].example.is_pair
+
+    @cached_property
+    def paired(self) -> "Corpus":
+        """Without the rows that have only a text or only a photo."""
+        rows = self._paired_rows
+        return (
+            self
+            if len(rows) == len(self)
+            else Corpus([self.rows[r] for r in rows], self.tokenizer, self.store)
+        )
+
+    @cached_property
+    def _paired_rows(self) -> np.ndarray:
+        return np.flatnonzero([row.example.is_pair for row in self.rows])
 
     def belongs(self, text: int, photo: int) -> bool:
         """Whether any row has these words with this photo."""
         return (self.text_numbers[text], self.photo_numbers[photo]) in self._true_pairs
 
     def with_rivals(self, rows: list[int], logits: np.ndarray) -> "Corpus":
-        """A view whose wrong texts and photos are hard: drawn from `rows` by [text, photo] `logits`."""
+        """A view whose `hard` wrong texts and photos are drawn from `rows` by [text, photo] `logits`."""
+        _ = self._paired_rows  # Found once, for all the views.
         view, index = copy.copy(self), np.array(rows)
         view._rivals = rows, np.where(self.relevance(index[:, None], index), -np.inf, logits)
         return view
 
-    def wrong_text(self, row: int, rng: np.random.Generator) -> int:
+    def wrong_text(self, row: int, rng: np.random.Generator, hard: bool = False) -> int:
         """A row whose words are not about this row's photo; `belongs` tells if there was none."""
-        others = self._candidates(row, rng, axis=1)
+        others = self._candidates(row, rng, hard, axis=1)
         return next((other for other in others if not self.belongs(other, row)), row)
 
-    def wrong_photo(self, row: int, rng: np.random.Generator) -> int:
+    def wrong_photo(self, row: int, rng: np.random.Generator, hard: bool = False) -> int:
         """A row whose photo this row's words are not about; `belongs` tells if there was none."""
-        others = self._candidates(row, rng, axis=0)
+        others = self._candidates(row, rng, hard, axis=0)
         return next((other for other in others if not self.belongs(row, other)), row)
 
-    def _candidates(self, row: int, rng: np.random.Generator, axis: int) -> list[int]:
-        at_random = rng.integers(len(self), size=_TRIES).tolist()
-        if self._rivals is None:
+    def _candidates(self, row: int, rng: np.random.Generator, hard: bool, axis: int) -> list[int]:
+        at_random = self._paired_rows[rng.integers(len(self._paired_rows), size=_TRIES)].tolist()
+        if self._rivals is None or not hard:
             return at_random
         rows, logits = self._rivals
         noisy = logits.take(rows.index(row), axis) + rng.gumbel(size=len(rows))  # a draw from the softmax
@@ -146,7 +177,11 @@ class Corpus:
 
     def sibling(self, row: int, rng: np.random.Generator) -> int:
         """Another row of the same photo, or this one if it is the only one."""
-        others = [other for other in self.rows_of_photo[self.photo_numbers[row]] if other != row]
+        others = [
+            other
+            for other in self.rows_of_photo[self.photo_numbers[row]]
+            if other != row and self.is_pair(other)
+        ]
         return int(rng.choice(others)) if others else row
 
     @cached_property

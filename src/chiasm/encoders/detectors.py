@@ -29,14 +29,18 @@ class Detector(Protocol):
 
 
 class GridDetector:
-    """Nine equal cells. It needs no weights and names nothing."""
+    """Nine equal cells, each named by the colour that stands out in it. It needs no weights."""
 
     def __init__(self) -> None:
-        self.class_names: list[str] = []
+        self.class_names = ["black", "blue", "green", "cyan", "red", "magenta", "yellow", "white"]
 
     def __call__(self, pixels: Tensor, least: int, most: int) -> list[Detections]:
         boxes = torch.tensor([[x, y, x + 1, y + 1] for y in range(3) for x in range(3)])[:most] / 3
-        return [Detections(boxes, torch.zeros(len(boxes), 0))] * len(pixels)
+        colours = ((pixels > 0.5).cpu() * torch.tensor([4, 2, 1])[:, None, None]).sum(1)  # [N, height, width]
+        marks = F.one_hot(colours, len(self.class_names)).permute(0, 3, 1, 2).float()
+        shares = F.adaptive_avg_pool2d(marks, 3).flatten(2).mT  # [N, 9, C]
+        standing_out = shares / (shares.mean(1, keepdim=True) + 0.01)
+        return [Detections(boxes, each[:most]) for each in F.normalize(standing_out, p=1, dim=2)]
 
 
 class TransformersDetector:

@@ -13,22 +13,40 @@ import torch
 from blake3 import blake3
 from torch import Tensor
 
+from chiasm.config import TableSettings
 from chiasm.data.photos import Photo
-from chiasm.errors import RunError
+from chiasm.errors import RunError, SettingsError
 from chiasm.nn.hardware import Hardware
 
 # Raise it whenever a change to decoding or extraction alters the output: it is in the cache's key.
-_RECIPE_VERSION = 1
+_RECIPE_VERSION = 2
+
+WHOLE_IMAGE = [0.0, 0.0, 1.0, 1.0]
 
 
 @dataclass(frozen=True, eq=False)
 class Regions:
-    """One photo as detected regions, with the whole image first, or as patches. In float16."""
+    """One photo as detected regions, grid cells or patches."""
 
-    features: np.ndarray  # [R, F]
+    features: np.ndarray  # [R, F], in float16 when extracted here
     boxes: np.ndarray  # [R, 4]: x1, y1, x2, y2 in fractions of the upright photo
     classes: np.ndarray  # [R, C]: the detector's distribution, if there is one
     vector: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # from a frozen tower
+    pixels: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))  # for a CNN that trains
+    tag_bytes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))  # The cache holds no text.
+
+    @property
+    def tags(self) -> str:
+        return self.tag_bytes.tobytes().decode()
+
+    @property
+    def leads_with_whole(self) -> bool:
+        """Whether the first token stands for the whole image."""
+        return self.boxes[0].tolist() == WHOLE_IMAGE
+
+
+def tag_bytes(tags: Iterable[str]) -> np.ndarray:
+    return np.frombuffer(bytearray(" ".join(tags).encode(errors="replace")), np.uint8)
 
 
 class Extractor(ABC):
@@ -67,6 +85,23 @@ class Extractor(ABC):
     @property
     def class_names(self) -> list[str]:
         return []
+
+    @property
+    def gives_tags(self) -> bool:
+        """Whether its model reads the photos' tags."""
+        return False
+
+    def read_from(self, settings: TableSettings) -> None:
+        """Refuse features that are not the kind that its model was trained on."""
+        if settings.features:
+            raise SettingsError(
+                "This model reads raw photos, not stored --features. One that reads regions learns to use "
+                "them with `chiasm finetune DATA --model RUN --features FILES --adapt --out NEW`."
+            )
+
+    def without_backbone(self) -> "Extractor":
+        """For a model that will run its own CNN on the pixels, and so needs no features."""
+        return self
 
     @abstractmethod
     def release(self) -> None:

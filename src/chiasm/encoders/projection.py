@@ -6,17 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chiasm.encoders.alignment import caption_directions
-from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.extractor import Regions
+from chiasm.nn.dropout import dropout
 from chiasm.nn.hardware import full_precision, product_dtype
 from chiasm.nn.linear import Linear
 from chiasm.nn.packing import round_rows
-from chiasm.nn.ridge import ridge
 
 # At this length a freshly projected region is about as large as a pretrained word embedding.
 _TYPICAL_LENGTH = 3.0
-_ALIGNED_LENGTH = 1.3
 
 
 class StandardisedLinear(Linear):
@@ -24,11 +21,14 @@ class StandardisedLinear(Linear):
 
     mean: Tensor
     scale: Tensor
+    deviation: Tensor
 
-    def __init__(self, feature_width: int, width: int) -> None:
+    def __init__(self, feature_width: int, width: int, dropout_rate: float = 0.0) -> None:
         super().__init__(feature_width, width)
+        self.dropout_rate = dropout_rate  # of the input
         self.register_buffer("mean", torch.zeros(feature_width))
         self.register_buffer("scale", torch.ones(feature_width))
+        self.register_buffer("deviation", torch.ones(()))
 
     def fit(self, typical: np.ndarray, each_feature: bool = False) -> None:
         """A transformer's states need a scale for `each_feature`: a few are far larger than the rest."""
@@ -37,11 +37,27 @@ class StandardisedLinear(Linear):
         variances = variances.clamp(min=1e-3 * overall) if each_feature else torch.tensor(overall)
         self.mean.copy_(means)
         self.scale.copy_(_TYPICAL_LENGTH / (len(means) * variances).sqrt())
+        self.deviation.fill_(overall**0.5)
 
     def forward(self, features: Tensor) -> Tensor:  # type: ignore[override]
         rows = round_rows(features).to(product_dtype(features.device), copy=True)
         rows.sub_(self.mean.to(rows.dtype)).mul_(self.scale.to(rows.dtype))
-        return super().forward(rows)[: len(features)]
+        return super().forward(dropout(rows, self.dropout_rate * self.training))[: len(features)]
+
+
+class BoxLinear(nn.Linear):
+    """Of a box's corners, and then its width and height, or its area."""
+
+    def __init__(self, width: int, area: bool = False) -> None:
+        super().__init__(5 if area else 6, width, bias=area)
+
+    def forward(self, boxes: Tensor) -> Tensor:
+        with full_precision(boxes):
+            boxes = boxes.float()
+            sides = boxes[:, 2:] - boxes[:, :2]
+            return super().forward(
+                torch.cat([boxes, sides if self.in_features == 6 else sides.prod(1, True)], 1)
+            )
 
 
 class RegionProjection(nn.Module):
@@ -49,25 +65,12 @@ class RegionProjection(nn.Module):
 
     def __init__(self, feature_width: int, width: int) -> None:
         super().__init__()
-        self.appearance = StandardisedLinear(feature_width, width)
-        self.geometry = nn.Linear(6, width, bias=False)
+        self.appearance, self.geometry = StandardisedLinear(feature_width, width), BoxLinear(width)
 
     def fit(self, photos: Sequence[Regions], each_feature: bool = False) -> None:
         if photos:
             self.appearance.fit(np.concatenate([photo.features for photo in photos]), each_feature)
 
-    @torch.no_grad()
-    def align(self, captions: Corpus, word_table: Tensor) -> None:
-        """Make each photo land near its captions' words, and a little larger than a word."""
-        features, directions = caption_directions(captions, word_table)
-        features = (features - self.appearance.mean) * self.appearance.scale
-        weight = ridge(features, directions)
-        if (length := (features @ weight.T).norm(dim=1).mean()) > 0:
-            self.appearance.weight.copy_(weight * _ALIGNED_LENGTH * word_table.norm(dim=1).mean() / length)
-
     def forward(self, features: Tensor, boxes: Tensor) -> Tensor:
         """[R, F], [R, 4] -> [R, W] in fp32."""
-        appearance = self.appearance(features)
-        with full_precision(boxes):
-            boxes = boxes.float()
-            return appearance + self.geometry(torch.cat([boxes, boxes[:, 2:] - boxes[:, :2]], 1))
+        return self.appearance(features) + self.geometry(boxes)

@@ -1,5 +1,6 @@
-"""Regions from raw pixels: a detector says where to look, and a backbone what is there."""
+"""Visual tokens from raw pixels: a detector or a grid says where to look, and a backbone what is there."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,44 +11,63 @@ import numpy as np
 import torch
 from PIL import Image
 from pydantic import BaseModel
+from torch import Tensor
+from torch.nn import functional as F
 
+from chiasm.config import VisualKind
 from chiasm.data.photos import Photo, decode
 from chiasm.encoders import hub
-from chiasm.encoders.extractor import Extractor, Regions, as_float16, copy_files, digest_files
+from chiasm.encoders.backbones import RANDOM_CNN, Cnn, as_pixels, pool_boxes
+from chiasm.encoders.extractor import (
+    WHOLE_IMAGE,
+    Extractor,
+    Regions,
+    as_float16,
+    copy_files,
+    digest_files,
+    tag_bytes,
+)
 from chiasm.nn.hardware import Hardware
 
 if TYPE_CHECKING:  # torchvision takes seconds to import, and a warm cache does not need it.
-    from chiasm.encoders.backbones import Backbone
     from chiasm.encoders.detectors import Detector
 
 GRID, PIXELS = "grid", "pixels"
 
-_STRIDE = 32
+_WEIGHTLESS = {"detector": (GRID,), "backbone": (PIXELS, RANDOM_CNN)}
+_STRIDE, _THUMBNAIL = 32, 8
 
 
 class RegionsConfig(BaseModel, frozen=True, extra="forbid"):
     kind: Literal["regions"] = "regions"
-    detector: str
-    backbone: str
+    visuals: VisualKind = "regions"
+    detector: str = GRID
+    backbone: str = PIXELS
     image_size: int
-    min_regions: int
-    max_regions: int
+    min_regions: int = 0
+    max_regions: int = 0
+    whole_image: bool = True  # as the first token
+    sub_cells: int = 1  # as in `CnnShape`
+    keeps_pixels: bool = False
+    gives_tags: bool = False
     files_digest: str = ""
+
+    @property
+    def cell(self) -> int:
+        """In pixels; a photo's sides are multiples of it. A grid's cell is 2 x 2 places of the CNN's map."""
+        return _STRIDE * (2 if self.visuals == "grid" and self.backbone not in _WEIGHTLESS["backbone"] else 1)
 
 
 class RegionExtractor(Extractor):
     def __init__(self, config: RegionsConfig, folder: Path, hardware: Hardware) -> None:
         super().__init__(folder, hardware)
-        self._config = config
+        self._config, self._describes_boxes = config, True
 
     @classmethod
     def create(cls, config: RegionsConfig, folder: Path, hardware: Hardware) -> "RegionExtractor":
         """Copy the detector and the backbone that `config` names into `folder`."""
-        for role, source, weightless in (
-            ("detector", config.detector, GRID),
-            ("backbone", config.backbone, PIXELS),
-        ):
-            if source != weightless:
+        for role, weightless in _WEIGHTLESS.items():
+            if (source := getattr(config, role)) not in weightless:
                 copy_files(hub.fetch(source, role), folder / role)
         return cls(config.model_copy(update={"files_digest": digest_files(_files(folder))}), folder, hardware)
 
@@ -56,52 +76,102 @@ class RegionExtractor(Extractor):
         return self._config
 
     def describe(self) -> str:
-        return self.config.model_dump_json(exclude={"detector", "backbone"})
+        by_content = {role for role, names in _WEIGHTLESS.items() if getattr(self.config, role) not in names}
+        return self.config.model_dump_json(exclude={*by_content, "gives_tags"})
 
     @property
     def class_names(self) -> list[str]:
-        return self.parts[0].class_names
+        return self._networks[0].class_names if self.config.visuals == "regions" else []
+
+    @property
+    def gives_tags(self) -> bool:
+        return self.config.gives_tags
+
+    def without_backbone(self) -> "RegionExtractor":
+        _ = self._networks  # Loaded once, for all the copies.
+        light = copy.copy(self)
+        light._describes_boxes = False
+        return light
 
     def prepare(self, photo: Photo) -> np.ndarray:
         """About `image_size` squared pixels and the photo's proportions.
 
-        Sides are whole strides, so photos fall into a few shapes and are batched with no padding:
+        Sides are whole cells, so photos fall into a few shapes and are batched with no padding:
         a photo's regions never depend on its batch-mates.
         """
-        size = self.config.image_size
+        size, cell = self.config.image_size, self.config.cell
         image = decode(photo, at_least=2 * size)
         stretch = math.sqrt(min(max(image.width / image.height, 1 / 4), 4))
-        width, height = (max(round(side / _STRIDE), 1) * _STRIDE for side in (size * stretch, size / stretch))
+        width, height = (max(round(side / cell), 1) * cell for side in (size * stretch, size / stretch))
         return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3))
 
     @torch.inference_mode()
     def extract(self, prepared: Sequence[np.ndarray]) -> list[Regions]:
-        detector, backbone = self.parts
-        pixels = torch.from_numpy(np.stack(prepared)).to(self.hardware.device).permute(0, 3, 1, 2) / 255
-        found = detector(pixels, self.config.min_regions, self.config.max_regions)
-        boxes = [torch.cat([torch.tensor([[0.0, 0.0, 1.0, 1.0]]), each.boxes]) for each in found]
-        classes = [torch.nn.functional.pad(each.classes, (0, 0, 1, 0)) for each in found]
-        features = backbone(pixels, boxes).cpu().split([len(each) for each in boxes])
-        return [Regions(*map(as_float16, each)) for each in zip(features, boxes, classes, strict=True)]
+        pixels, names = as_pixels(prepared, self.hardware.device), self.class_names
+        boxes, classes = self._look(pixels)
+        # Each name once: a small detector finds the same few things again and again.
+        tags = [dict.fromkeys(names[row.argmax()] for row in each if len(row)) for each in classes]
+        if self.config.whole_image:
+            boxes = [torch.cat([torch.tensor([WHOLE_IMAGE]), each]) for each in boxes]
+            classes = [F.pad(each, (0, 0, 1, 0)) for each in classes]
+        features = self._appearance(pixels, boxes).cpu().split([len(each) for each in boxes])
+        return [
+            Regions(
+                as_float16(features[number]),
+                boxes[number].numpy(),
+                as_float16(classes[number]),
+                pixels=photo if self.config.keeps_pixels else np.empty(0, np.uint8),
+                tag_bytes=tag_bytes(tags[number]),
+            )
+            for number, photo in enumerate(prepared)
+        ]
 
     def release(self) -> None:
-        vars(self).pop("parts", None)
+        vars(self).pop("_networks", None)
+
+    def new_cnn(self) -> Cnn:
+        """In fp32, on the CPU."""
+        return Cnn.pretrained(self.folder / "backbone", self.config.backbone, self.config.sub_cells)
+
+    def _look(self, pixels: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Each photo's [R, 4] boxes and [R, C] classes."""
+        config = self.config
+        if config.visuals == "regions":
+            found = self._networks[0](pixels, config.min_regions, config.max_regions)
+            return [each.boxes for each in found], [each.classes for each in found]
+        rows, columns = (
+            0 if config.visuals == "pooled" else side // config.cell for side in pixels.shape[2:]
+        )
+        cells = [
+            [x / columns, y / rows, (x + 1) / columns, (y + 1) / rows] for y, x in np.ndindex(rows, columns)
+        ]
+        return [torch.tensor(cells).view(-1, 4)] * len(pixels), [torch.zeros(len(cells), 0)] * len(pixels)
+
+    def _appearance(self, pixels: Tensor, boxes: list[Tensor]) -> Tensor:
+        if not self._describes_boxes:
+            return torch.zeros(sum(map(len, boxes)), 0)
+        if (cnn := self._networks[1]) is None:
+            return pool_boxes(
+                pixels, boxes, self.config.cell if self.config.visuals == "patches" else _THUMBNAIL
+            )
+        with hub.loading(self.config.backbone, "backbone", "It must be a CNN that takes photos of any size."):
+            return cnn(pixels, boxes)
 
     @cached_property
-    def parts(self) -> "tuple[Detector, Backbone]":
-        from chiasm.encoders.backbones import TimmBackbone, pixel_backbone
+    def _networks(self) -> "tuple[Detector, Cnn | None]":
         from chiasm.encoders.detectors import GridDetector, TransformersDetector
 
         self.require_digest(_files(self.folder), self.config.files_digest)
-        detector, backbone = self.config.detector, self.config.backbone
-        return (
+        source, hardware = self.config.detector, self.hardware
+        detector = (
             GridDetector()
-            if detector == GRID
-            else TransformersDetector(self.folder / "detector", detector, self.hardware),
-            pixel_backbone
-            if backbone == PIXELS
-            else TimmBackbone(self.folder / "backbone", backbone, self.hardware),
+            if source == GRID
+            else TransformersDetector(self.folder / "detector", source, hardware)
         )
+        if self.config.backbone == PIXELS:
+            return detector, None
+        cnn = self.new_cnn().to(hardware.device, hardware.dtype)
+        return detector, cnn.to(memory_format=torch.channels_last)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from chiasm.console import log, progress
 from chiasm.data.rows import Picture, Row, distinct_pictures, with_photo_faults
 from chiasm.encoders.cache import DiskShelf, MemoryShelf
 from chiasm.encoders.extractor import Extractor, Regions
+from chiasm.encoders.stored import FeatureShelf, StoredExtractor
 from chiasm.errors import DataError
 from chiasm.files import cache_folder
 
@@ -32,9 +33,10 @@ class Store:
             DiskShelf(cache_folder() / kind / extractor.identity) if shared else MemoryShelf()
             for kind in ("photos", "vectors", "texts")
         )
+        self.given = FeatureShelf(extractor) if isinstance(extractor, StoredExtractor) else None
 
     def photo(self, digest: str) -> Regions:
-        return Regions(**self.photos[digest])
+        return Regions(**(self.photos if self.given is None else self.given)[digest])
 
     def photo_features(self, digest: str) -> np.ndarray:
         return self.photos.part(digest, "features")
@@ -46,6 +48,8 @@ class Store:
         return self.texts.part(_key(ids), "values")
 
     def absent(self, rows: Sequence[Row]) -> list[Picture]:
+        if self.given is not None:
+            return []
         return [
             p for p in distinct_pictures(rows) if not (self._is_brief(p.digest) or p.digest in self.photos)
         ]
@@ -56,6 +60,8 @@ class Store:
 
     def fill(self, rows: Sequence[Row]) -> list[Row]:
         """Extract the absent photos. Returns the rows, with a fault on those that would not decode."""
+        if self.given is not None:
+            return with_photo_faults(rows, self.given.admit(distinct_pictures(rows)))
         absent, faults = self.absent(rows), {}
         if len(absent) >= _WORTH_A_MESSAGE:
             log.info(f"Extracting {len(absent):,} new photos.")

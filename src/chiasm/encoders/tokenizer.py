@@ -5,6 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from chiasm.files import write_json
 TOLERABLE_UNKNOWN_SHARE = 0.01
 
 _MOST_LEARNT_WORDS = 8000
+_FIRST_IDEOGRAPH = "\u2e80"
 _ALWAYS_KNOWN = string.ascii_lowercase + string.digits + string.punctuation
 
 
@@ -34,6 +36,7 @@ class Tokenizer:
         backend.encode_special_tokens = True  # "[SEP]" in a user's caption is just text.
         self._backend, self.special = backend, special
         self.size = backend.get_vocab_size()
+        self._joined: dict[tuple[int, int], bool] = {}
 
     @classmethod
     def pretrained(cls, folder: Path, source: str) -> "Tokenizer":
@@ -100,6 +103,18 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(piece) for piece in ids], skip_special_tokens=False).strip()
+
+    def word_starts(self, ids: np.ndarray) -> np.ndarray:
+        """True at the first piece of each word. A punctuation mark is a word, and so is a Chinese piece."""
+        return np.array([True, *(not self._join(*two) for two in pairwise(ids.tolist()))])[: len(ids)]
+
+    def _join(self, first: int, second: int) -> bool:
+        """Decoding tells for any tokenizer, however it marks its pieces."""
+        if (first, second) not in self._joined:
+            left, both = self.decode([first]), self.decode([first, second])
+            seam = both[len(left) - 1 : len(left) + 1]
+            self._joined[first, second] = len(seam) == 2 and seam.isalnum() and max(seam) < _FIRST_IDEOGRAPH
+        return self._joined[first, second]
 
     def byte_share(self, texts: Sequence[str]) -> float:
         """Of the pieces. A tokenizer falls back to bytes for a script that its model hardly met."""

@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from chiasm.encoders.corpus import Corpus, Pair, spread
+from chiasm.encoders.extractor import Regions
 from chiasm.models.known_words import KnownWords
 from chiasm.models.space import Space
 from chiasm.nn.hardware import full_precision
+from chiasm.nn.packing import to_device
 from chiasm.nn.ridge import correlate
 
 _WIDTH, _MOST_WORDS, _MOST_ROWS = 128, 3071, 32_000
@@ -73,12 +75,24 @@ class BagSpace(Space):
         with full_precision(self.share):
             return (self._bags(corpus, pairs) - self.text_mean) @ self.text_map
 
+    def affinities(self, ids: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """[words, regions]: how well each word names each region. Common and unknown words name none."""
+        with full_precision(self.share):
+            slots = self.known.slots[to_device(ids, self.device)]
+            regions = F.normalize(to_device(features, self.device).float()) - self.photo_mean
+            words = self.text_map[slots] * self.rarity[slots, None]
+            return (words @ F.normalize(regions @ self.photo_map).T).cpu().numpy()
+
     def _pooled(self, corpus: Corpus, digests: Sequence[str]) -> Tensor:
         """[N, F]: the whole image and the mean of its regions, in equal parts."""
-        features = (torch.from_numpy(corpus.store.photo(digest).features).float() for digest in digests)
-        return F.normalize(torch.stack([each[0] + each.mean(0) for each in features])).to(self.device)
+        return F.normalize(torch.stack([_pool(corpus.store.photo(each)) for each in digests])).to(self.device)
 
     def _bags(self, corpus: Corpus, pairs: Sequence[Pair]) -> Tensor:
         """[N, words] of TF-IDF."""
         bags = self.known.bags([np.concatenate(corpus.sentences[pair.text]) for pair in pairs])
         return F.normalize(bags.dense(self.known.count) * self.rarity)
+
+
+def _pool(photo: Regions) -> Tensor:
+    features = torch.from_numpy(photo.features).float()
+    return features.mean(0) + (features[0] if photo.leads_with_whole else 0)

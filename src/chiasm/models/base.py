@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from chiasm.config import Settings
 from chiasm.data.rows import Row
+from chiasm.encoders.backbones import Cnn, CnnShape
 from chiasm.encoders.corpus import Corpus, Sample
 from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.encoders.patches import TowersConfig
@@ -22,8 +23,9 @@ from chiasm.models.space import Space
 from chiasm.nn.blocks import StackShape
 from chiasm.nn.packing import Tokens
 
-# towers: vectors that can be trained. fusion: layers in which words and photos meet.
-Branch = Literal["towers", "fusion"]
+# towers: vectors that can be trained. fusion: layers in which words and photos meet. The others are
+# what some objectives need of those layers: final states of the visual tokens, tags, a visual dictionary.
+Branch = Literal["towers", "fusion", "visual states", "tags", "a dictionary"]
 
 
 class Architecture(BaseModel, frozen=True, extra="forbid"):
@@ -36,6 +38,15 @@ class Architecture(BaseModel, frozen=True, extra="forbid"):
     dropout: float
     towers: TowersShape | None = None
     unfrozen: int | None = None  # as in `TowersConfig`
+    region_classes: int = 0  # that the detector tells apart
+    sub_cells: int = 1  # as in `CnnShape`
+    cnn: CnnShape | None = None  # if it trains
+    text_layers: int = 0  # before fusion
+    visual_layers: int = 0
+    pooler: bool = True  # Without one, the summary is the first token's state.
+    asks: bool = False  # A [MASK] is added to the text, for a head to read the answer from.
+    word_head: Literal["tied", "untied", "bare"] = "tied"  # bare: the word table alone
+    options: dict[str, Any] = {}  # the fields of its model's `Options`
 
     @classmethod
     def on_towers(
@@ -63,11 +74,14 @@ class Origin:
     photos: Sequence[Regions] = ()  # typical ones
     corpus: Corpus | None = None  # the training rows
     aligned: bool = False  # Their text describes their photos, and a fitted start is wanted.
+    plain: bool = False  # New layers are to start as published.
+    cnn: Cnn | None = None
 
 
 class Model(nn.Module, ABC):
     offers: ClassVar[frozenset[Branch]]
     default_objectives: ClassVar[tuple[str, ...]]
+    own_settings: ClassVar[tuple[str, ...]] = ()  # Those that mean nothing to other models.
 
     space: Space
 
@@ -79,6 +93,20 @@ class Model(nn.Module, ABC):
     def defaults(cls, architecture: Architecture, settings: Settings) -> dict[str, Any]:
         """For the training settings that the user left open."""
         return {"learning_rate": default_learning_rate(architecture.stack), "batch_size": 32}
+
+    @classmethod
+    def configure(cls, architecture: Architecture, settings: Settings) -> Architecture:
+        """Fill in `options`, for a new model or for the next stage of one."""
+        return architecture
+
+    @classmethod
+    def objectives_for(cls, architecture: Architecture, settings: Settings) -> list[str]:
+        """To pre-train on, unless the user names others. Without a detector, regions have no classes."""
+        instead = [] if settings.visuals == "pooled" else ["masked-region-features"]
+        by_class = "masked-region-distribution"
+        if architecture.region_classes or by_class not in cls.default_objectives:
+            return list(cls.default_objectives)
+        return [name for name in cls.default_objectives if name != by_class] + instead
 
     @property
     def device(self) -> torch.device:
@@ -95,6 +123,17 @@ class Model(nn.Module, ABC):
     def attach(self, extractor: Extractor) -> None:
         """Borrow frozen weights from the extractor, so that a run need not store them twice."""
 
+    @property
+    def runs_own_cnn(self) -> bool:
+        """Whether its fusion layers no longer read the extractor's features."""
+        return False
+
+    def before_step(self, cnn_trains: bool) -> None:
+        """Before the passes of a training step."""
+
+    def after_step(self) -> None:
+        """After the optimiser's, to change what no gradient does."""
+
     def cut_rows(self, corpus: Corpus) -> list[Row]:
         """Those with words past the end of what this model reads."""
         limit = self.architecture.max_text_tokens
@@ -107,6 +146,10 @@ class FusionModel(Model):
     offers = frozenset({"fusion"})
     # On a CPU: as many as keep their activations in its cache, and the most for one photo.
     pairs_at_once: ClassVar[tuple[int, int]] = 64, 256
+
+    @property
+    def summary_width(self) -> int:
+        return self.architecture.stack.width
 
     @abstractmethod
     def word_table(self, ids: Tensor | None) -> Tensor:
@@ -122,7 +165,7 @@ class FusionModel(Model):
 
     @abstractmethod
     def fuse(self, batch: Batch, words: Tokens, visuals: Tokens) -> Encoded:
-        """Let the two meet, and read out the summary and `batch.read_words`."""
+        """Let the two meet, and read out the summary and the states that `batch` wants."""
 
     def forward(self, batch: Batch) -> Encoded:
         return self.fuse(batch, *self.encode(batch))

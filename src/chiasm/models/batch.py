@@ -1,7 +1,7 @@
 """Samples collated without padding. Batches stay in NumPy until a model encodes them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
@@ -9,6 +9,11 @@ from torch import Tensor
 from chiasm.encoders.corpus import Sample
 from chiasm.encoders.extractor import Regions
 from chiasm.encoders.tokenizer import SpecialIds, frame
+from chiasm.nn.packing import to_device
+
+
+def _none() -> np.ndarray:
+    return np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,8 @@ class Words:
     ids: np.ndarray  # [words]
     segments: np.ndarray  # [words]
     lengths: np.ndarray  # [B]
+    hidden: np.ndarray = field(default_factory=_none)  # indices of those to guess,
+    hidden_ids: np.ndarray = field(default_factory=_none)  # and what stood there
 
 
 @dataclass(frozen=True)
@@ -28,32 +35,79 @@ class Visuals:
     segments: np.ndarray  # [regions]: 0 for a sample's first photo, 1 for the others
     lengths: np.ndarray  # [sets]
     sets: np.ndarray  # [B]: which set of photos each sample shows
+    shown: list[tuple[Regions, ...]]  # each set's photos
+    hidden: np.ndarray = field(default_factory=_none)  # indices into `picks`, of those to show as masked
+    is_masked: bool = False  # Regions have been chosen to guess, though it may be that none was.
+    blanked: bool = False  # Their pixels are gone, so stored features no longer describe the photos.
+
+    @property
+    def photos(self) -> list[Regions]:
+        """The distinct ones, in the order of `features`."""
+        return list(dict.fromkeys(photo for photos in self.shown for photo in photos))
 
 
 @dataclass(frozen=True)
 class Batch:
     words: Words
     visuals: Visuals
-    read_words: np.ndarray  # indices into `words` whose final states are wanted
+    read_words: np.ndarray = field(
+        default_factory=_none
+    )  # ascending indices of those whose states are wanted
+    read_visuals: np.ndarray = field(default_factory=_none)  # likewise, into `visuals.picks`
     # [B, W], zeros for a sample with no text: how a frozen tower sums each text up, hidden words and all.
     text_summaries: np.ndarray | None = None
+    causal: bool = False  # No token sees a later word of the first sentence, and no photo sees any.
+    # [N, 2] indices of a word and of the region that it names.
+    mentions: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    tasks: np.ndarray | None = None  # [B], for a model with task tokens
+
+    def reading(self, words: np.ndarray | None = None, visuals: np.ndarray | None = None) -> "Batch":
+        """With these final states wanted too."""
+        return replace(
+            self,
+            read_words=self.read_words if words is None else np.union1d(self.read_words, words),
+            read_visuals=self.read_visuals if visuals is None else np.union1d(self.read_visuals, visuals),
+        )
 
 
 @dataclass(frozen=True)
 class Encoded:
-    summary: Tensor  # [B, W], in fp32
+    batch: Batch
+    summary: Tensor  # [B, summary width], in fp32
     words: Tensor  # [len(read_words), W]
+    visuals: Tensor  # [len(read_visuals), visual width]
+    answers: Tensor | None = None  # [B, W]: the state at the [MASK] that a model adds to a question
+    codes: Tensor | None = None  # [regions]: each visual token's entry in a dictionary
+
+    def words_at(self, rows: np.ndarray) -> Tensor:
+        return _at(self.words, self.batch.read_words, rows)
+
+    def visuals_at(self, rows: np.ndarray) -> Tensor:
+        return _at(self.visuals, self.batch.read_visuals, rows)
+
+
+def _at(states: Tensor, read: np.ndarray, rows: np.ndarray) -> Tensor:
+    return states.index_select(0, to_device(np.searchsorted(read, rows), states.device))
 
 
 def collate_words(samples: Sequence[Sample], special: SpecialIds, limit: int) -> Words:
-    ids, segments = zip(*(frame(sample.sentences, special, limit) for sample in samples), strict=True)
-    return Words(np.concatenate(ids), np.concatenate(segments), np.array([len(each) for each in ids]))
+    """Tags follow as a second segment, in the room that the text leaves."""
+    framed = [frame(sample.sentences, special, limit) for sample in samples]
+    for number, ((ids, segments), sample) in enumerate(zip(framed, samples, strict=True)):
+        if len(tags := sample.tags[: max(limit - len(ids) - 1, 0)]):
+            framed[number] = np.r_[ids, tags, special.end], np.r_[segments, np.ones(len(tags) + 1, np.int64)]
+    all_ids, all_segments = zip(*framed, strict=True)
+    return Words(
+        np.concatenate(all_ids), np.concatenate(all_segments), np.array([len(each) for each in all_ids])
+    )
 
 
-def collate_visuals(samples: Sequence[Sample], feature_width: int, share_sets: bool = False) -> Visuals:
-    """Each sample has a set of its own, unless those with the same photos are to `share_sets`."""
-    numbers = {photos: number for number, photos in enumerate(dict.fromkeys(s.photos for s in samples))}
-    sets = list(numbers) if share_sets else [sample.photos for sample in samples]
+def collate_visuals(
+    shown: Sequence[tuple[Regions, ...]], feature_width: int, share_sets: bool = False
+) -> Visuals:
+    """Each sample's photos are a set of their own, unless those with the same photos are to `share_sets`."""
+    numbers = {photos: number for number, photos in enumerate(dict.fromkeys(shown))}
+    sets = list(numbers if share_sets else shown)
     rows_of: dict[Regions, range] = {}
     stored = 0
     picks: list[int] = []
@@ -65,10 +119,11 @@ def collate_visuals(samples: Sequence[Sample], feature_width: int, share_sets: b
             picks += rows_of[photo]
             segments += [min(number, 1)] * len(photo.boxes)
     return Visuals(
-        np.concatenate([np.empty((0, feature_width), np.float16), *(photo.features for photo in rows_of)]),
+        np.concatenate([photo.features for photo in rows_of] or [np.empty((0, feature_width), np.float16)]),
         np.concatenate([np.empty((0, 4), np.float16), *(photo.boxes for photo in rows_of)]),
         np.array(picks, np.int64),
         np.array(segments, np.int64),
         np.array([sum(len(photo.boxes) for photo in photos) for photos in sets]),
-        np.array([numbers[sample.photos] for sample in samples]) if share_sets else np.arange(len(samples)),
+        np.array([numbers[photos] for photos in shown]) if share_sets else np.arange(len(shown)),
+        sets,
     )

@@ -55,7 +55,7 @@ class BorrowedWords(nn.Module):
 
 class Chiasm(FusionModel):
     offers = frozenset({"towers", "fusion"})
-    default_objectives = ("contrast", "match", "masked-words")
+    default_objectives = ("contrast", "hard-match", "masked-words")
     pairs_at_once = 256, 4096
 
     space: TowerSpace
@@ -119,9 +119,8 @@ class Chiasm(FusionModel):
             )
         return Batch(
             collate_words(samples, shape.special, shape.max_text_tokens),
-            collate_visuals(samples, shape.feature_width, share_sets=True),
-            np.empty(0, np.int64),
-            summaries,
+            collate_visuals([sample.photos for sample in samples], shape.feature_width, share_sets=True),
+            text_summaries=summaries,
         )
 
     def encode(self, batch: Batch) -> tuple[Tokens, Tokens]:
@@ -154,13 +153,13 @@ class Chiasm(FusionModel):
         lengths = words.lengths[np.argsort(sets, kind="stable")]
         across = AttentionPlan(visuals.lengths, device, np.bincount(sets, words.lengths).astype(np.int64))
         # The summary token holds the tower's reading of the unmasked text, so no word may see it.
-        plan = AttentionPlan.prefix(lengths, lengths - 1, device)
+        plan = AttentionPlan.prefix(lengths, (lengths - 1) * (not batch.causal), device)
         read = batch.read_words + owners_of(batch.words.lengths)[batch.read_words]
         rows = np.argsort(order)[np.concatenate([np.cumsum(words.lengths) - 1, read])]
         tokens = words.values.index_select(0, to_device(order, device))
         tokens = dropout(tokens, self.architecture.dropout * self.training)
         states = self.stack(tokens, plan, rows, Context(round_rows(visuals.values), across))
-        return Encoded(*states.split([len(lengths), len(read)]))
+        return Encoded(batch, *states.split([len(lengths), len(read), 0]))
 
     def _embed_words(self, ids: np.ndarray) -> Tensor:
         return self.words(ids if isinstance(self.words, BorrowedWords) else to_device(ids, self.device))

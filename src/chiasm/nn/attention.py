@@ -50,6 +50,10 @@ class AttentionPlan:
         reach = np.maximum(prefix_lengths[owners_of(lengths)], positions_of(lengths) + 1)
         return cls(lengths, device, reach=reach)
 
+    @classmethod
+    def within(cls, lengths: np.ndarray, device: torch.device, causal: bool = False) -> "AttentionPlan":
+        return cls.prefix(lengths, np.zeros_like(lengths), device) if causal else cls(lengths, device)
+
     def only(self, rows: np.ndarray) -> "AttentionPlan":
         """The same attention for just these queries, given in ascending order."""
         lengths = self.queries.lengths
@@ -71,21 +75,29 @@ class AttentionPlan:
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, dropout_rate: float) -> None:
+    def __init__(self, width: int, heads: int, dropout_rate: float, inner_width: int | None = None) -> None:
         super().__init__()
         self.heads, self.dropout_rate = heads, dropout_rate
-        self.qkv = Linear(width, 3 * width)
-        self.out = Linear(width, width)
+        self.qkv = Linear(width, 3 * (inner_width or width))
+        self.out = Linear(inner_width or width, width)
 
-    def forward(self, tokens: Tensor, plan: AttentionPlan, context: Tensor | None = None) -> Tensor:
-        """[Tq, W] -> [Tq, W]. Keys and values come from `context` [Tk, W] if it is given."""
+    def forward(
+        self,
+        tokens: Tensor,
+        plan: AttentionPlan,
+        context: Tensor | None = None,
+        partner: "Attention | None" = None,
+    ) -> Tensor:
+        """[Tq, W] -> [Tq, W]. Keys and values come from `context` if it is given, by a `partner`'s weights
+        if that is."""
         if context is None:
             grouped = plan.keys.spread(self.qkv(tokens), 3, self.heads)
         else:
-            split = [tokens.shape[1], 2 * tokens.shape[1]]
-            weights, biases = self.qkv.weight.split(split), self.qkv.bias.split(split)
-            queries = plan.queries.spread(linear(tokens, weights[0], biases[0]), 1, self.heads)
-            keys_values = plan.keys.spread(linear(context, weights[1], biases[1]), 2, self.heads)
+            of_queries, of_keys = self._split()
+            if partner:
+                of_keys = partner._split()[1]
+            queries = plan.queries.spread(linear(tokens, *of_queries), 1, self.heads)
+            keys_values = plan.keys.spread(linear(context, *of_keys), 2, self.heads)
             grouped = [query + key_value for query, key_value in zip(queries, keys_values, strict=True)]
         attend = attend_by_products if tokens.device.type == "cpu" else attend_fused
         rate = self.dropout_rate if self.training else 0.0
@@ -94,6 +106,13 @@ class Attention(nn.Module):
             for (query, key, value), bias in zip(grouped, plan.biases(grouped[0][0].dtype), strict=True)
         ]
         return self.out(plan.queries.pack(mixed, len(tokens)))
+
+    def _split(self) -> list[tuple[Tensor, Tensor]]:
+        """The weight and bias of the queries, and those of the keys and values."""
+        third = len(self.qkv.bias) // 3
+        return list(
+            zip(*(each.split([third, 2 * third]) for each in (self.qkv.weight, self.qkv.bias)), strict=True)
+        )
 
 
 def attend_fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: float) -> Tensor:

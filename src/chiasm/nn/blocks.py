@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from chiasm.nn.attention import Attention, AttentionPlan
 from chiasm.nn.dropout import dropout
 from chiasm.nn.linear import Linear
-from chiasm.nn.packing import round_rows, to_device
+from chiasm.nn.packing import Tokens, round_rows, to_device
 
 Activation = Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu"]
 
@@ -33,6 +33,7 @@ class StackShape(BaseModel, frozen=True, extra="forbid"):
     activation: Activation = "gelu"
     norm_eps: float = 1e-12
     pre_norm: bool = False
+    attention_width: int | None = None  # of the queries, keys and values, if it is not `width`
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Block(nn.Module):
     def __init__(self, shape: StackShape, dropout_rate: float, crossed: bool = False) -> None:
         super().__init__()
         self.shape, self.dropout_rate = shape, dropout_rate
-        self.attention = Attention(shape.width, shape.heads, dropout_rate)
+        self.attention = Attention(shape.width, shape.heads, dropout_rate, shape.attention_width)
         self.attention_norm = nn.LayerNorm(shape.width, shape.norm_eps)
         if crossed:
             self.cross_attention = Attention(shape.width, shape.heads, dropout_rate)
@@ -79,6 +80,18 @@ class Block(nn.Module):
             across = context.plan if rows is None else context.plan.only(rows)
             update = self.cross_attention(self._before(tokens, self.cross_norm), across, context.values)
             tokens = self._after(tokens, update, self.cross_norm)
+        return self._feed_forward(tokens)
+
+    def across(self, tokens: Tensor, plan: AttentionPlan, partner: "Block", theirs: Tensor) -> Tensor:
+        """Co-attention: the tokens read the keys and values of another stream's block, not their own."""
+        queries, seen = (
+            self._before(tokens, self.attention_norm),
+            partner._before(theirs, partner.attention_norm),
+        )
+        update = self.attention(queries, plan, seen, partner.attention)
+        return self._feed_forward(self._after(tokens, update, self.attention_norm))
+
+    def _feed_forward(self, tokens: Tensor) -> Tensor:
         inner = self.expand(self._before(tokens, self.feed_forward_norm))
         update = self.contract(inner, ACTIVATIONS[self.shape.activation])
         return self._after(tokens, update, self.feed_forward_norm)
@@ -103,23 +116,50 @@ class Stack(nn.Module):
         plan: AttentionPlan,
         rows: np.ndarray | None = None,
         context: Context | None = None,
+        start: int = 0,
     ) -> Tensor:
         """[T, W] -> the final states; or those of `rows`, in their order, and the last block skips others."""
-        if rows is None:
-            return self.final_norm(self._through(tokens, plan, 0, context)[: len(tokens)])
+        if rows is None or start == len(self.blocks):
+            states = self.final_norm(self.through(tokens, plan, slice(start, None), context)[: len(tokens)])
+            return states if rows is None else states.index_select(0, to_device(rows, states.device))
         ascending, order = np.unique(rows, return_inverse=True)
-        states = self.blocks[-1](self._through(tokens, plan, 1, context), plan, ascending, context)
+        states = self.blocks[-1](
+            self.through(tokens, plan, slice(start, -1), context), plan, ascending, context
+        )
         return self.final_norm(states).index_select(0, to_device(order, states.device))
 
     def below(self, tokens: Tensor, plan: AttentionPlan, top: int) -> Tensor:
         """[T, W] through all but the `top` blocks."""
-        return self._through(tokens, plan, top, None)[: len(tokens)]
+        return self.through(tokens, plan, slice(len(self.blocks) - top))[: len(tokens)]
 
-    def _through(self, tokens: Tensor, plan: AttentionPlan, top: int, context: Context | None) -> Tensor:
+    def through(
+        self, tokens: Tensor, plan: AttentionPlan, blocks: slice, context: Context | None = None
+    ) -> Tensor:
+        """[T, W] -> [T and spare rows, W]."""
         tokens = round_rows(tokens)
-        for block in self.blocks[: len(self.blocks) - top]:
+        for block in self.blocks[blocks]:
             tokens = block(tokens, plan, context=context)
         return tokens
+
+
+class Prelude(Stack):
+    """Blocks over one modality's embeddings. They start by changing nothing, so that the pretrained layers
+    after them still get what they know."""
+
+    def __init__(self, shape: StackShape, layers: int, dropout_rate: float) -> None:
+        super().__init__(shape.model_copy(update={"layers": layers, "pre_norm": True}), dropout_rate)
+        self.final_norm = nn.Identity()
+
+    def silence(self) -> None:
+        for name, weight in self.named_parameters():
+            if name.endswith(("out.weight", "contract.weight")):
+                nn.init.zeros_(weight)
+
+    def over(self, tokens: Tokens, causal: bool = False) -> Tokens:
+        if not self.blocks or not tokens.lengths.any():
+            return tokens
+        plan = AttentionPlan.within(tokens.lengths[tokens.lengths > 0], tokens.values.device, causal)
+        return Tokens(self(tokens.values.float(), plan), tokens.lengths)
 
 
 @torch.no_grad()

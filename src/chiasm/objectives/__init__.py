@@ -1,10 +1,20 @@
 """One file for each objective: its corruption, head and loss. These are the ones `--objectives` takes."""
 
+from chiasm.objectives.aligned_masks import AlignedMasks
 from chiasm.objectives.base import Objective
-from chiasm.objectives.contrast import Contrast
-from chiasm.objectives.masked_words import MaskedWords
-from chiasm.objectives.match import Match, TwoCaptionMatch
+from chiasm.objectives.contrast import Contrast, GlobalContrast
+from chiasm.objectives.masked_entries import MaskedEntries
+from chiasm.objectives.masked_regions import RegionClass, RegionDistribution, RegionFeatures
+from chiasm.objectives.masked_words import MaskedSpans, MaskedWholeWords, MaskedWords, SequenceToSequence
+from chiasm.objectives.match import HardMatch, Match, TwoCaptionMatch
+from chiasm.objectives.polluted_triple import PollutedTriple, ThreeWayTriple
+from chiasm.objectives.word_patch import WordPatchAlignment
 
-OBJECTIVES: dict[str, type[Objective]] = {
-    each.name: each for each in (Contrast, MaskedWords, Match, TwoCaptionMatch)
-}
+# In the order in which they act on a batch, whatever the order that a user names them in.
+_ALL: tuple[type[Objective], ...] = (
+    *(Contrast, GlobalContrast),
+    *(Match, HardMatch, TwoCaptionMatch, PollutedTriple, ThreeWayTriple),
+    *(MaskedWords, MaskedWholeWords, MaskedSpans, AlignedMasks, SequenceToSequence),
+    *(RegionClass, RegionDistribution, RegionFeatures, MaskedEntries, WordPatchAlignment),
+)
+OBJECTIVES: dict[str, type[Objective]] = {each.name: each for each in _ALL}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -13,13 +13,23 @@ from chiasm.data.labels import LabelSet
 from chiasm.encoders.corpus import Corpus, Pair
 from chiasm.models.base import Branch, FusionModel, Model
 from chiasm.models.batch import Batch, Encoded
+from chiasm.models.heads import Head, HeadShape
 from chiasm.models.network import Network
 from chiasm.models.space import Vectors
-from chiasm.nn.blocks import initialise
 from chiasm.nn.hardware import full_precision
-from chiasm.nn.packing import to_device
+from chiasm.nn.packing import owners_of, to_device
 
 Generators = Sequence[np.random.Generator]
+
+
+@dataclass(frozen=True)
+class Targets:
+    values: np.ndarray  # one for each term of the loss
+    # The sample, word or visual token that each term reads. Empty if the terms follow the samples in order.
+    rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def beside(self, tensor: Tensor) -> Tensor:
+        return to_device(self.values, tensor.device)
 
 
 class Objective(ABC):
@@ -31,9 +41,16 @@ class Objective(ABC):
     name: ClassVar[str]
     head: ClassVar[str]
     needs: ClassVar[Branch]
+    # A training takes one objective of each kind: two would corrupt the same thing.
+    kind: ClassVar[str | None] = None
+    learns_from: ClassVar[str | None] = None  # "text" or "image", if rows with only that are of use to it
 
     def __init__(self, settings: TrainingSettings, labels: LabelSet) -> None:
         self.settings, self.labels = settings, labels
+
+    def parts(self) -> "list[Objective]":
+        """Itself, and any objective that it brings along."""
+        return [self]
 
     @abstractmethod
     def new_head(self, model: Model) -> nn.Module: ...
@@ -41,9 +58,7 @@ class Objective(ABC):
     def start_head(self, network: Network, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:
         """Give a new head a better start than chance, from the text encoder's head or the data."""
 
-    def pair(
-        self, pairs: list[Pair], corpus: Corpus, rngs: Generators
-    ) -> tuple[list[Pair], np.ndarray | None]:
+    def pair(self, pairs: list[Pair], corpus: Corpus, rngs: Generators) -> tuple[list[Pair], Targets | None]:
         """Before collation: choose which words meet which photos."""
         return pairs, None
 
@@ -51,50 +66,60 @@ class Objective(ABC):
 class FusionObjective(Objective):
     """It reads the fusion layers. Its targets come from `pair` or from `mask`."""
 
-    needs = "fusion"
+    needs: ClassVar[Branch] = "fusion"
     pairs_per_row = 1
+    has_own_pass: ClassVar[bool] = False  # It cannot share a batch with the others.
+    needs_rivals: ClassVar[bool] = False  # Its wrong pairs are hard ones, with or without towers.
 
     def mask(
-        self, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
-    ) -> tuple[Batch, np.ndarray | None]:
-        """After collation: hide some of the input."""
+        self, fusion: FusionModel, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
+    ) -> tuple[Batch, Targets | None]:
+        """After collation: hide some of the input, and ask for the states that the loss reads."""
         return batch, None
 
     @abstractmethod
-    def loss(self, network: Network, encoded: Encoded, targets: Tensor) -> Tensor:
-        """The sum over `len(targets)` terms. The caller divides by the whole step's count."""
+    def loss(self, network: Network, encoded: Encoded, targets: Targets) -> Tensor:
+        """The sum over the targets. The caller divides by the whole step's count."""
 
 
 class VectorObjective(Objective):
-    """It reads the towers' vectors of a whole step at once. Its targets come from `pair`."""
+    """It reads the vectors of a whole step at once. Its targets come from `pair`."""
 
-    needs = "towers"
+    needs: ClassVar[Branch] = "towers"
+    needs_pairs: ClassVar[bool] = False  # Rows with only a text or only a photo are kept from it.
+
+    def vectors(self, network: Network, corpus: Corpus, pairs: Sequence[Pair]) -> Vectors:
+        return network.body.space.vectors(corpus, pairs)
 
     @abstractmethod
     def loss(self, network: Network, vectors: Vectors, targets: Tensor) -> Tensor:
         """The mean over the rows."""
 
-    def rivalry(self, network: Network, vectors: Vectors) -> np.ndarray | None:
-        """[texts, photos] logits by which the step's other objectives draw their wrong pairs."""
-        return None
+
+def summary_head(model: Model, classes: int) -> Head:
+    assert isinstance(model, FusionModel)
+    return Head(HeadShape(inputs=model.summary_width, outputs=classes))
 
 
-class SummaryHead(nn.Linear):
-    """Classes from the joint summary."""
+def space_logits(network: Network, vectors: Vectors) -> Tensor:
+    """[texts, photos]"""
+    with full_precision(vectors.texts):
+        return network.body.space.logits(vectors.texts @ vectors.photos.T)
 
-    def __init__(self, model: Model, classes: int) -> None:
-        super().__init__(model.architecture.stack.width, classes)
-        initialise(self)
 
-    def forward(self, encoded: Encoded) -> Tensor:  # type: ignore[override]
-        with full_precision(encoded.summary):
-            return super().forward(encoded.summary)
+def of_true_pairs(rows: np.ndarray, lengths: np.ndarray, pairs: list[Pair], corpus: Corpus) -> np.ndarray:
+    """Those of these tokens whose sample's text and photo belong together.
+
+    Guessing one beside a wrong other would teach the model to ignore that other. Such a sample is still
+    masked, or the masks would give the match away.
+    """
+    return rows[np.array([corpus.belongs(pair.text, pair.photo) for pair in pairs])[owners_of(lengths)[rows]]]
 
 
 @dataclass(frozen=True)
 class Lesson:
     batch: Batch
-    targets: dict[str, np.ndarray]  # by objective
+    targets: dict[str, Targets]  # by objective
 
 
 def prepare_lesson(
@@ -112,14 +137,7 @@ def prepare_lesson(
             targets[objective.name] = found
     batch = fusion.collate(corpus.samples(pairs))
     for objective in objectives:
-        batch, found = objective.mask(batch, pairs, corpus, rngs)
+        batch, found = objective.mask(fusion, batch, pairs, corpus, rngs)
         if found is not None:
             targets[objective.name] = found
     return Lesson(batch, targets)
-
-
-def loss_sums(
-    network: Network, objectives: Sequence[FusionObjective], lesson: Lesson, encoded: Encoded
-) -> list[Tensor]:
-    device = encoded.summary.device
-    return [each.loss(network, encoded, to_device(lesson.targets[each.name], device)) for each in objectives]

@@ -20,7 +20,14 @@ from chiasm.models.space import Vectors
 from chiasm.nn.calibration import calibrate
 from chiasm.nn.minimise import minimise
 from chiasm.nn.packing import to_device
-from chiasm.objectives.base import FusionObjective, Generators, Objective, SummaryHead, VectorObjective
+from chiasm.objectives.base import (
+    FusionObjective,
+    Generators,
+    Objective,
+    Targets,
+    VectorObjective,
+    summary_head,
+)
 from chiasm.objectives.probe import Probe
 
 _HIDDEN_SHARE = 0.1  # of the rows lose their photos, and as many their words
@@ -38,11 +45,11 @@ class _Labelled(Objective):
         super().__init__(settings, labels)
         self.hides_inputs = hides_inputs
 
-    def pair(self, pairs: list[Pair], corpus: Corpus, rngs: Generators) -> tuple[list[Pair], np.ndarray]:
+    def pair(self, pairs: list[Pair], corpus: Corpus, rngs: Generators) -> tuple[list[Pair], Targets]:
         """Hiding an input now and then teaches the model to do without it."""
         if self.hides_inputs:
             pairs = [_hide(pair, corpus, rng.random()) for pair, rng in zip(pairs, rngs, strict=True)]
-        return pairs, self.labels.matrix([corpus.rows[pair.text] for pair in pairs])
+        return pairs, Targets(self.labels.matrix([corpus.rows[pair.text] for pair in pairs]))
 
     def loss_sum(self, logits: Tensor, truth: Tensor) -> Tensor:
         loss = F.binary_cross_entropy_with_logits if self.labels.several else F.cross_entropy
@@ -53,15 +60,15 @@ class SummaryLabels(_Labelled, FusionObjective):
     name = head = "classify"
 
     def new_head(self, model: Model) -> nn.Module:
-        head = SummaryHead(model, len(self.labels.names))
+        head = summary_head(model, len(self.labels.names))
         if "towers" in model.offers:  # Silent until trained, or the blend could take its noise for a signal.
             head.weight.data.zero_()
         if self.labels.several:  # Most labels are absent from most rows.
             head.bias.data.copy_(torch.tensor(self.labels.shares).logit(1e-4))
         return head
 
-    def loss(self, network: Network, encoded: Encoded, targets: Tensor) -> Tensor:
-        return self.loss_sum(network.heads[self.head](encoded), targets)
+    def loss(self, network: Network, encoded: Encoded, targets: Targets) -> Tensor:
+        return self.loss_sum(network.heads[self.head](encoded), targets.beside(encoded.summary))
 
 
 class VectorLabels(_Labelled, VectorObjective):

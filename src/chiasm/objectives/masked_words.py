@@ -1,7 +1,7 @@
-"""BERT's masked language modelling, with the photo in view."""
+"""BERT's masked language modelling, with the photo in view: by piece, word or span, or left to right."""
 
 from dataclasses import replace
-from typing import cast
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,49 +13,17 @@ from chiasm.encoders.tokenizer import SpecialIds
 from chiasm.models.base import FusionModel, Model
 from chiasm.models.batch import Batch, Encoded, Words
 from chiasm.models.network import Network
-from chiasm.nn.blocks import ACTIVATIONS, initialise
-from chiasm.nn.linear import linear
-from chiasm.nn.packing import owners_of
-from chiasm.objectives.base import FusionObjective, Generators
+from chiasm.nn.packing import starts_of
+from chiasm.objectives.base import FusionObjective, Generators, Targets, of_true_pairs
+from chiasm.objectives.word_head import WORD_HEAD, WordHead, word_head, word_logits
 
-_MOST_GUESSED_TOWER_WORDS = 8192
-
-
-class WordHead(nn.Module):
-    """It chooses among `ids`. That is the whole vocabulary, unless the model borrows a tower's, which is
-    too large: then it is the training text's commonest words, and the first stands for all others."""
-
-    ids: Tensor | None
-
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        self.shape = shape = model.architecture.stack
-        count = self.vocabulary = model.architecture.vocabulary
-        if borrowed := model.architecture.unfrozen is not None:
-            count = min(count, _MOST_GUESSED_TOWER_WORDS)
-        self.register_buffer("ids", torch.arange(count) if borrowed else None)
-        self.dense = nn.Linear(shape.width, shape.width)
-        self.norm = nn.LayerNorm(shape.width, shape.norm_eps)
-        self.bias = nn.Parameter(torch.zeros(count))
-        self.apply(initialise)
-
-    def forward(self, states: Tensor, fusion: FusionModel) -> Tensor:
-        """[N, W] -> [N, choices] in fp32."""
-        states = self.norm(ACTIVATIONS[self.shape.activation](self.dense(states)).float())
-        return linear(states, fusion.word_table(self.ids), self.bias).float()
-
-    def choices_of(self, words: Tensor) -> Tensor:
-        if self.ids is None:
-            return words
-        choices = torch.arange(len(self.ids), device=words.device)
-        return choices.new_zeros(self.vocabulary).index_put_((self.ids,), choices)[words]
-
-    def words_of(self, choices: Tensor) -> Tensor:
-        return choices if self.ids is None else self.ids[choices]
+_SPAN_END_CHANCE, _LONGEST_SPAN = 0.2, 10  # Joshi et al., 2020, arXiv:1907.10529
 
 
 class MaskedWords(FusionObjective):
-    name = head = "masked-words"
+    name = head = WORD_HEAD
+    kind: ClassVar[str | None] = "word mask"
+    learns_from = "text"
 
     def new_head(self, model: Model) -> nn.Module:
         return WordHead(model)
@@ -75,39 +43,99 @@ class MaskedWords(FusionObjective):
         head.load_state_dict(head.state_dict() | pretrained)
 
     def mask(
-        self, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
-    ) -> tuple[Batch, np.ndarray]:
-        special = corpus.tokenizer.special
-        draws = np.concatenate([rng.random((n, 3)) for rng, n in zip(rngs, batch.words.lengths, strict=True)])
-        chosen = np.flatnonzero(maskable(batch.words, special) & (draws[:, 0] < self.settings.mask_rate))
-        truth, fate = batch.words.ids[chosen], draws[chosen, 1]
-        random_words = (draws[chosen, 2] * corpus.tokenizer.size).astype(np.int64)
-        shown = np.select([fate < 0.8, fate < 0.9], [special.mask, random_words], truth)
-        # Guessing words beside a wrong photo would teach the model to ignore photos. Such a caption is
-        # still masked, or the masks would give the match away.
-        true_pairs = np.array([corpus.belongs(pair.text, pair.photo) for pair in pairs])
-        scored = true_pairs[owners_of(batch.words.lengths)[chosen]]
-        return replace(hide_words(batch, chosen, shown), read_words=chosen[scored]), truth[scored]
+        self, fusion: FusionModel, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
+    ) -> tuple[Batch, Targets]:
+        words, special = batch.words, corpus.tokenizer.special
+        draws = np.concatenate([rng.random((n, 3)) for rng, n in zip(rngs, words.lengths, strict=True)])
+        chosen, leaders = self.choose(fusion, batch, corpus, draws[:, 0], rngs)
+        fate, random_words = draws[leaders, 1], (draws[chosen, 2] * corpus.tokenizer.size).astype(np.int64)
+        shown = np.select([fate < 0.8, fate < 0.9], [special.mask, random_words], words.ids[chosen])
+        scored = of_true_pairs(chosen, words.lengths, pairs, corpus)
+        return hide_words(batch, chosen, shown).reading(scored), Targets(words.ids[scored], scored)
 
-    def loss(self, network: Network, encoded: Encoded, targets: Tensor) -> Tensor:
-        choices = word_head(network).choices_of(targets)
-        return F.cross_entropy(word_logits(network, encoded), choices, reduction="sum")
+    def choose(
+        self, fusion: FusionModel, batch: Batch, corpus: Corpus, draws: np.ndarray, rngs: Generators
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces to hide, ascending; and for each, the one whose fate (mask, swap, keep) it shares."""
+        chosen = np.flatnonzero(
+            maskable(batch.words, corpus.tokenizer.special) & (draws < self.settings.mask_rate)
+        )
+        return chosen, chosen
+
+    def loss(self, network: Network, encoded: Encoded, targets: Targets) -> Tensor:
+        logits = word_logits(network, encoded.words_at(targets.rows))
+        return F.cross_entropy(logits, word_head(network).choices_of(targets.beside(logits)), reduction="sum")
+
+
+class MaskedWholeWords(MaskedWords):
+    name = "masked-whole-words"
+
+    def choose(
+        self, fusion: FusionModel, batch: Batch, corpus: Corpus, draws: np.ndarray, rngs: Generators
+    ) -> tuple[np.ndarray, np.ndarray]:
+        allowed, first = _first_pieces(batch.words, corpus)
+        chosen = np.flatnonzero(allowed & (draws[first] < self.settings.mask_rate))
+        return chosen, first[chosen]
+
+
+class MaskedSpans(MaskedWords):
+    """Runs of whole words, of geometric length, until a text's share is hidden."""
+
+    name = "masked-spans"
+
+    def choose(
+        self, fusion: FusionModel, batch: Batch, corpus: Corpus, draws: np.ndarray, rngs: Generators
+    ) -> tuple[np.ndarray, np.ndarray]:
+        allowed, first = _first_pieces(batch.words, corpus)
+        leaders, bounds = np.full(len(first), -1), starts_of(batch.words.lengths)[1:]
+        for pieces, usable, rng in zip(np.split(first, bounds), np.split(allowed, bounds), rngs, strict=True):
+            words = np.unique(pieces[usable])
+            wanted = int(self.settings.mask_rate * len(words) + rng.random())
+            while (left := wanted - int((leaders[words] >= 0).sum())) > 0:
+                length = min(rng.geometric(_SPAN_END_CHANCE), _LONGEST_SPAN, left)
+                start = rng.integers(len(words) - length + 1)
+                leaders[words[start : start + length]] = words[start]
+        chosen = np.flatnonzero(allowed & (leaders[first] >= 0))
+        return chosen, leaders[first[chosen]]
+
+
+class SequenceToSequence(MaskedWords):
+    """A hidden word sees the photo and the words before it. The end token may be hidden too."""
+
+    name = "seq2seq"
+    kind = None
+    has_own_pass = True
+
+    def mask(
+        self, fusion: FusionModel, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
+    ) -> tuple[Batch, Targets]:
+        return super().mask(fusion, replace(batch, causal=True), pairs, corpus, rngs)
+
+    def choose(
+        self, fusion: FusionModel, batch: Batch, corpus: Corpus, draws: np.ndarray, rngs: Generators
+    ) -> tuple[np.ndarray, np.ndarray]:
+        words, special = batch.words, corpus.tokenizer.special
+        ends_a_text = (words.ids == special.end) & (np.roll(words.ids, 1) != special.start)
+        allowed = (maskable(words, special) | ends_a_text) & (words.segments == 0)
+        chosen = np.flatnonzero(allowed & (draws < self.settings.mask_rate))
+        return chosen, chosen
 
 
 def maskable(words: Words, special: SpecialIds) -> np.ndarray:
-    return ~np.isin(words.ids, [special.start, special.end, special.unknown])
+    return ~np.isin(words.ids, [special.start, special.end, special.unknown, special.mask])
 
 
 def hide_words(batch: Batch, chosen: np.ndarray, shown: np.ndarray | int) -> Batch:
-    """Put `shown` in place of the `chosen` words, and ask for their final states."""
+    """Put `shown` in place of the `chosen` words."""
     ids = batch.words.ids.copy()
     ids[chosen] = shown
-    return replace(batch, words=replace(batch.words, ids=ids), read_words=chosen)
+    return replace(
+        batch, words=replace(batch.words, ids=ids, hidden=chosen, hidden_ids=batch.words.ids[chosen])
+    )
 
 
-def word_head(network: Network) -> WordHead:
-    return cast(WordHead, network.heads[MaskedWords.head])
-
-
-def word_logits(network: Network, encoded: Encoded) -> Tensor:
-    return word_head(network)(encoded.words, network.fusion)
+def _first_pieces(words: Words, corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
+    """Which pieces may be hidden, and the index of the first piece of each one's word."""
+    allowed = maskable(words, corpus.tokenizer.special)
+    starts = corpus.tokenizer.word_starts(words.ids) | ~allowed | ~np.roll(allowed, 1)
+    return allowed, np.maximum.accumulate(np.where(starts, np.arange(len(starts)), 0))

@@ -15,13 +15,16 @@ from chiasm.data.labels import LabelSet
 from chiasm.encoders.extractor import Extractor
 from chiasm.encoders.patches import TowerExtractor, TowersConfig
 from chiasm.encoders.regions import RegionExtractor, RegionsConfig
+from chiasm.encoders.stored import StoredConfig, StoredExtractor
 from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import RunError, first_line
 from chiasm.files import replacing, write_json
 from chiasm.models import MODELS
 from chiasm.models.base import Architecture
+from chiasm.models.heads import Head, HeadShape
 from chiasm.models.network import Network
 from chiasm.nn.hardware import Hardware
+from chiasm.objectives.word_head import WORD_HEAD, WordHead
 from chiasm.tasks import TASKS
 from chiasm.tasks.base import Task
 
@@ -32,9 +35,10 @@ class RunConfig(BaseModel, frozen=True, extra="forbid"):
     format_version: int = FORMAT_VERSION
     model: str
     architecture: Architecture
-    extractor: RegionsConfig | TowersConfig = Field(discriminator="kind")
+    extractor: RegionsConfig | StoredConfig | TowersConfig = Field(discriminator="kind")
     task: str
     heads: list[str]  # Only those that this run trained.
+    head_shapes: dict[str, HeadShape] = {}  # of those that came from a checkpoint
     labels: LabelSet
     sources: dict[str, str]  # Each role that training read, and from which column.
     always_filled: list[str]  # The inputs that no training row lacked.
@@ -47,25 +51,33 @@ class RunConfig(BaseModel, frozen=True, extra="forbid"):
     def new_extractor(self, folder: Path, hardware: Hardware) -> Extractor:
         if isinstance(self.extractor, TowersConfig):
             return TowerExtractor(self.extractor, folder, hardware)
+        if isinstance(self.extractor, StoredConfig):
+            return StoredExtractor(self.extractor, folder, hardware)
         return RegionExtractor(self.extractor, folder, hardware)
 
     def new_network(self, extractor: Extractor) -> Network:
         """With random weights, not yet moved to the device."""
-        network = self._assemble(extractor.hardware)
+        network = self.assemble(extractor.hardware)
         network.body.attach(extractor)
         return network
 
     def restore_network(self, weights: dict[str, Tensor], extractor: Extractor) -> Network:
         with torch.device("meta"):  # Drawing random weights would take longer than reading the real ones.
-            network = self._assemble(extractor.hardware)
+            network = self.assemble(extractor.hardware)
         network.load_state_dict(weights, assign=True)
         network.body.attach(extractor)
         return network.to(extractor.hardware.device)
 
-    def _assemble(self, hardware: Hardware) -> Network:
+    def assemble(self, hardware: Hardware) -> Network:
         body = MODELS[self.model](self.architecture)
+        objectives = {each.head: each for each in self.new_task().objectives()}
+        heads = {
+            name: each.new_head(body) for name, each in objectives.items() if name not in self.head_shapes
+        }
+        if WORD_HEAD in self.heads and WORD_HEAD not in heads:  # A task's checkpoint may have kept it.
+            heads[WORD_HEAD] = WordHead(body)
         return Network(
-            body, {each.head: each.new_head(body) for each in self.new_task().objectives()}, hardware
+            body, heads | {name: Head(shape) for name, shape in self.head_shapes.items()}, hardware
         )
 
 

@@ -113,6 +113,7 @@ class Run:
         image: Any = None,
         text: str | None = None,
         table: Mapping[str, Any] | None = None,
+        tags: Sequence[str] | None = None,
         task: str | None = None,
         labels: Sequence[str] | None = None,
         split: str | None = None,
@@ -123,11 +124,13 @@ class Run:
         An image is a path, bytes, a PIL image or an array. A row of `data` that cannot be read
         keeps its place in the list, with an `error`. `labels` are a zero-shot model's classes.
         """
-        reading, given = self._reading(settings), _one_or_the_other(data, image=image, text=text, table=table)
+        reading = self._reading(settings)
+        given = _one_or_the_other(data, image=image, text=text, table=table, tags=tags)
         run, chosen = self._for(task or find_task(self.config.task).predicts_as, labels, data, reading)
         needs = run._needs(chosen, with_targets=False)
         if given:
-            corpus = run._extract([_one_row(given, needs)], shared=False)[1]
+            needs = self._with_tags(needs) if tags is not None else needs
+            corpus = run._extract([_one_row(given, needs, reading)], shared=False, fusion_only=True)[1]
             return chosen.predict(run.model, corpus)[0]
         rows, corpus, _ = run._extract(run._read(data, chosen, needs, reading, split or "all"), shared=True)
         answers = iter(chosen.predict(run.model, corpus))
@@ -149,13 +152,14 @@ class Run:
         For `data`, a list with each row's `id` and `vector`, or its `error`.
         """
         reading, given = self._reading(settings), _one_or_the_other(data, image=image, text=text, table=table)
-        needs = embedding.needs_of(of)
+        needs, tags = embedding.needs_of(of), ("tags",) * (of == "joint")
         if "towers" not in MODELS[self.config.model].offers:  # It knows only what it was trained on.
             needs = Needs(
-                needs.required, tuple(role for role in needs.optional if role in self.config.sources)
+                needs.required,
+                tuple(role for role in (*needs.optional, *tags) if role in self.config.sources),
             )
         if given:
-            rows = [_one_row(given, needs)]
+            rows = [_one_row(given, needs, reading)]
         else:
             rows = self._read(data, self.config.new_task(), needs, reading, split or "all")
         embedding.require_vectors(self.model, of)
@@ -171,9 +175,8 @@ class Run:
 
     def regions(self, image: Any) -> list[dict[str, Any]]:
         """What the model looks at in a photo: boxes in pixels, of regions with their tags or of patches."""
-        [row], corpus, _ = self._extract(
-            [_one_row({"image": image}, Needs(required=("image",)))], shared=False
-        )
+        row = _one_row({"image": image}, Needs(required=("image",)), self._reading({}))
+        [row], corpus, _ = self._extract([row], shared=False)
         picture = row.example.pictures[0]
         regions, size = corpus.store.photo(picture.digest), photos.decode(picture.source).size
         names = self.extractor.class_names
@@ -189,7 +192,9 @@ class Run:
         return self.folder.read_trained_inputs()
 
     def _reading(self, given: Mapping[str, Any]) -> TableSettings:
-        return read_settings(TableSettings, given).with_defaults(separator=self.config.settings.separator)
+        reading = read_settings(TableSettings, given).with_defaults(separator=self.config.settings.separator)
+        self.extractor.read_from(reading)
+        return reading
 
     def _for(
         self, task: str | None, labels: Sequence[str] | None, data: Data, reading: TableSettings
@@ -209,7 +214,7 @@ class Run:
     def _needs(self, task: Task, with_targets: bool) -> Needs:
         """The inputs that training read. One that it never saw missing may not be missing now."""
         required = [role for role in task.needs.required if with_targets or role in INPUT_ROLES]
-        read = [role for role in task.needs.optional if role in self.config.sources]
+        read = [role for role in task.needs_with(tags=True).optional if role in self.config.sources]
         relied_on = () if task.hides_inputs else self.config.always_filled
         return Needs(
             (*required, *(role for role in read if role in relied_on)),
@@ -217,10 +222,16 @@ class Run:
             every_column=True,
         )
 
+    def _with_tags(self, needs: Needs) -> Needs:
+        """A model that trained on its detector's tags takes a user's when they are asked for by name."""
+        adds = self.extractor.gives_tags and "tags" not in needs.optional
+        return replace(needs, optional=(*needs.optional, "tags")) if adds else needs
+
     def _read(
         self, data: Data, task: Task, needs: Needs, reading: TableSettings, split: str | None
     ) -> list[Row]:
         trained = self.config.settings
+        needs = self._with_tags(needs) if "tags" in reading.column else needs
         rows = read_rows(data, needs, reading, trained.column, narrow=partial(narrow_to_split, split)).all
 
         def as_trained() -> list[Row]:
@@ -238,12 +249,16 @@ class Run:
     def _store(self, rows: Sequence[Row], shared: bool) -> Store:
         return Store(self.extractor, shared)
 
-    def _extract(self, rows: Sequence[Row], shared: bool) -> tuple[list[Row], Corpus, int]:
+    def _extract(
+        self, rows: Sequence[Row], shared: bool, fusion_only: bool = False
+    ) -> tuple[list[Row], Corpus, int]:
         """The rows with the faults that extraction found, the good ones as a corpus, and how many are cut.
 
         An input given on its own is not `shared`: it is not written to the cache.
         """
         model, store = self.model, self._store(rows, shared)
+        if fusion_only and model.body.runs_own_cnn:
+            store = Store(self.extractor.without_backbone(), shared=False)
         rows = store.fill(rows)
         if not shared and rows[0].fault:
             raise DataError(f"Cannot use the input: {rows[0].fault}.")
@@ -258,13 +273,13 @@ def _one_or_the_other(data: Data, **inputs: Any) -> dict[str, Any]:
     return given
 
 
-def _one_row(given: dict[str, Any], needs: Needs) -> Row:
+def _one_row(given: dict[str, Any], needs: Needs, reading: TableSettings) -> Row:
     reads = [*needs.required, *needs.optional]
     if unread := [role for role in given if role not in reads]:
         raise DataError(f"Cannot use the {unread[0]}: this reads only {' and '.join(reads)}.")
     if lacking := [role for role in needs.required if role not in given]:
         raise DataError(f"This run needs {' and '.join(needs.required)}, but got no {lacking[0]}.")
-    return read_rows([dict.fromkeys(reads) | given], needs, TableSettings()).all[0]
+    return read_rows([dict.fromkeys(reads) | given], needs, TableSettings(features=reading.features)).all[0]
 
 
 def _heading(row: Row) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from chiasm.config import TrainingSettings
@@ -32,11 +32,20 @@ class Exhibit:
 
 
 @dataclass(frozen=True)
+class Gallery:
+    """Parts of photos that a model takes for alike."""
+
+    title: str
+    crops: list[tuple[str, list[float]]]  # a digest, and a box in fractions
+
+
+@dataclass(frozen=True)
 class Assessment:
     scores: Scores
     merit: float  # The checkpoint with the greatest is kept.
     exhibits: list[Exhibit]
     parts: dict[str, Scores] = field(default_factory=dict)  # What less than the whole would score.
+    galleries: list[Gallery] = field(default_factory=list)
 
 
 class Task(ABC):
@@ -50,6 +59,11 @@ class Task(ABC):
 
     def __init__(self, settings: TrainingSettings, labels: LabelSet, offers: frozenset[Branch]) -> None:
         self.settings, self.labels, self.offers = settings, labels, offers
+
+    @classmethod
+    def needs_with(cls, tags: bool) -> Needs:
+        """Its columns, for a model that reads `tags` or does not."""
+        return replace(cls.needs, optional=(*cls.needs.optional, "tags")) if tags else cls.needs
 
     @classmethod
     def labels_in(cls, rows: Sequence[Row]) -> LabelSet:

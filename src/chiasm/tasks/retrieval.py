@@ -69,7 +69,9 @@ class Retrieval(Task):
         ]
 
     def _shortlists(self, network: Network, corpus: Corpus) -> list[Shortlist]:
-        shortlists = draw_up(network, corpus, network.vectors(corpus), self.settings.candidates)
+        # A converted checkpoint has no vectors to draw a shortlist up with, so it scores every pair.
+        candidates = self.settings.candidates if network.body.space.is_fitted else len(corpus)
+        shortlists = draw_up(network, corpus, network.vectors(corpus), candidates)
         return rerank(network, corpus, shortlists) if network.blend.fusion else shortlists
 
     def refresh(self, network: Network, training: Corpus) -> None:

@@ -4,15 +4,16 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 from chiasm.config import Settings
 from chiasm.console import log
-from chiasm.data.columns import describe_sources
-from chiasm.data.rows import Row, distinct_pictures, leave_out_bad, read_rows, refuse_if_too_bad
+from chiasm.data.columns import MissingColumn, Needs, describe_sources
+from chiasm.data.rows import Row, Rows, distinct_pictures, leave_out_bad, read_rows, refuse_if_too_bad
 from chiasm.data.splits import OVERLAP, assign_splits
 from chiasm.data.tables import Data
 from chiasm.encoders.store import Store
-from chiasm.errors import DataError, listing
+from chiasm.errors import DataError, SettingsError, listing
 from chiasm.tasks.base import Task
 
 
@@ -54,7 +55,8 @@ class TrainingData:
         for row in (*self.train, *self.val):
             example = row.example
             photos = [picture.digest for picture in example.pictures]
-            digest.update(repr((row.split, row.labels, example.text, example.table, photos)).encode())
+            inputs = example.text, example.table, example.tags, photos
+            digest.update(repr((row.corpus, row.split, row.labels, *inputs)).encode())
         return digest.hexdigest()[:32]
 
     def extracted(self, store: Store, settings: Settings) -> "TrainingData":
@@ -73,20 +75,54 @@ class TrainingData:
         )
 
 
-def read_training_data(datasets: Sequence[Data], task: type[Task], settings: Settings) -> TrainingData:
-    tables = [read_rows(data, task.needs, settings, group_by=settings.group_by) for data in datasets]
+def read_training_data(
+    datasets: Sequence[Data], task: type[Task], settings: Settings, tags: bool
+) -> TrainingData:
+    if settings.mix and len(settings.mix) != len(datasets):
+        raise SettingsError(
+            f"--mix has {len(settings.mix)} weights for {len(datasets)} tables. Give each one."
+        )
+    tables = _read_tables(datasets, task.needs_with(tags), settings)
     for table in tables:
         unread = f" Not read: {listing(table.unread_columns)} (see --column)." if table.unread_columns else ""
         log.info(f"Reading {describe_sources(table.sources)} from {table.name}.{unread}")
-    rows = [row for table in tables for row in table.all]
+    rows = [
+        replace(row, corpus=number) if number else row for number, t in enumerate(tables) for row in t.all
+    ]
     refuse_if_too_bad([row for row in rows if row.split != "test"], settings.max_bad_fraction)
-    return split_training_data(rows, tables[0].sources, task, settings)
+    sources = {role: source for table in reversed(tables) for role, source in table.sources.items()}
+    return split_training_data(rows, sources, task, settings)
+
+
+def _read_tables(datasets: Sequence[Data], needs: Needs, settings: Settings) -> list[Rows]:
+    """Beside a table of pairs, another may have only texts or only photos."""
+    tables: list[Rows | MissingColumn] = []
+    for data in datasets:
+        try:
+            tables.append(read_rows(data, needs, settings, group_by=settings.group_by))
+        except MissingColumn as error:
+            tables.append(error)
+    if all(isinstance(table, MissingColumn) for table in tables):
+        raise cast(MissingColumn, tables[0])
+    return [
+        table if isinstance(table, Rows) else _read_one_sided(data, needs, settings, table)
+        for data, table in zip(datasets, tables, strict=True)
+    ]
+
+
+def _read_one_sided(data: Data, needs: Needs, settings: Settings, error: MissingColumn) -> Rows:
+    either = Needs(optional=(*needs.required, *needs.optional))
+    table = read_rows(data, either, settings.model_copy(update={"column": {}}), remembered=settings.column)
+    if len(found := [role for role in needs.required if role in table.sources]) != 1:
+        raise error
+    log.warning(f"{table.name} is read as {found[0]}-only data, for training alone.")
+    return table
 
 
 def split_training_data(
     rows: Sequence[Row], sources: dict[str, str], task: type[Task], settings: Settings
 ) -> TrainingData:
-    rows = assign_splits(rows, settings)
+    rows = assign_splits(rows, settings, pairs_only=task.text_describes_photo)
     overlapping = [row for row in rows if row.split == OVERLAP]
     if overlapping:
         log.warning(

@@ -29,7 +29,7 @@ class Loop:
         self, folder: RunFolder, config: RunConfig, data: TrainingData, stepper: Stepper, progress: Progress
     ) -> None:
         self.folder, self.config, self.stepper, self.progress = folder, config, stepper, progress
-        self.task = config.new_task()
+        self.task, stepper.frozen_steps = config.new_task(), progress.schedule.frozen_steps
         rows = _sample(data.val, progress.schedule.validation_rows)
         self.validation = Corpus(rows, stepper.corpus.tokenizer, stepper.corpus.store).extracted()
         self.reporter = Reporter(config, data, stepper, self.validation)

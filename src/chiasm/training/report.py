@@ -13,6 +13,7 @@ from chiasm.console import clock
 from chiasm.data import photos
 from chiasm.data.rows import distinct_pictures
 from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.extractor import WHOLE_IMAGE
 from chiasm.errors import DataError
 from chiasm.files import replacing, write_json
 from chiasm.runs.comparison import comparison, leak_note
@@ -39,7 +40,7 @@ class Reporter:
     def __init__(self, config: RunConfig, data: TrainingData, stepper: Stepper, validation: Corpus) -> None:
         self.config, self.network = config, stepper.network
         self.sources = {picture.digest: picture.source for picture in distinct_pictures(validation.rows)}
-        self.thumbnails: dict[str, str] = {}
+        self.thumbnails: dict[tuple[object, ...], str] = {}
         self.facts = {
             "hardware": str(self.network.hardware),
             "training_rows": len(data.train),
@@ -79,18 +80,18 @@ class Reporter:
         with replacing(folder.report) as partial:
             partial.write_text(page, encoding="utf-8", errors="replace")
 
-    def _thumbnail(self, digest: str) -> str:
-        if digest not in self.thumbnails:
+    def _thumbnail(self, digest: str, box: Sequence[float] = WHOLE_IMAGE) -> str:
+        if (key := (digest, *box)) not in self.thumbnails:
             try:
                 image = photos.decode(self.sources[digest], at_least=_THUMBNAIL)
             except DataError:  # It was moved during training, which needs only its regions.
                 return ""
+            x1, y1, x2, y2 = (fraction * side for fraction, side in zip(box, 2 * image.size, strict=True))
+            image = image.crop((int(x1), int(y1), max(x2, int(x1) + 1), max(y2, int(y1) + 1)))
             image.thumbnail((_THUMBNAIL, _THUMBNAIL))
             image.save(encoded := io.BytesIO(), "JPEG", quality=80)
-            self.thumbnails[digest] = (
-                "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
-            )
-        return self.thumbnails[digest]
+            self.thumbnails[key] = "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+        return self.thumbnails[key]
 
 
 @cache

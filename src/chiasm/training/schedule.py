@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 import time
 
 from pydantic import BaseModel
@@ -28,6 +29,7 @@ class Schedule(BaseModel, frozen=True, extra="forbid"):
     steps: int
     validations: int
     validation_rows: int
+    frozen_steps: int = 0  # as in `Stepper`
 
     def learning_rate(self, step: int, settings: Settings) -> float:
         """Linear up, then linear down. It is 0 at no step."""
@@ -61,7 +63,12 @@ def plan(stepper: Stepper, task: Task, available_rows: int) -> Schedule:
     rows = max(int(affordable / (settings.validations or wanted)), least_rows)
     rows = min(rows, task.most_validation_rows, available_rows)
     validations = settings.validations or min(max(int(affordable / rows), 1), _MOST_VALIDATIONS)
-    return Schedule(steps=steps, validations=min(validations, steps), validation_rows=rows)
+    return Schedule(
+        steps=steps,
+        validations=min(validations, steps),
+        validation_rows=rows,
+        frozen_steps=round((settings.frozen_share or 0) * steps),
+    )
 
 
 def planned_steps(settings: Settings, rows: int, fitting: int | None) -> int:
@@ -74,6 +81,15 @@ def planned_steps(settings: Settings, rows: int, fitting: int | None) -> int:
 
 def seconds_per_step(stepper: Stepper, seconds: float) -> float:
     """Time real steps for about `seconds`, at a learning rate of 0 so that they leave no trace."""
+    frozen_share, pace = stepper.settings.frozen_share or 0, 0.0
+    for frozen_steps, share in (sys.maxsize, frozen_share), (0, 1 - frozen_share):
+        if share:
+            stepper.frozen_steps = frozen_steps
+            pace += share * _pace(stepper, share * seconds)
+    return pace
+
+
+def _pace(stepper: Stepper, seconds: float) -> float:
     times: list[float] = []
     while len(times) < 3 or sum(times) < seconds:
         began = time.perf_counter()

@@ -1,7 +1,7 @@
 """One optimiser step. Its rows and every random draw follow from the seed and the step's number."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,18 +13,20 @@ from chiasm.encoders.corpus import Corpus, Pair
 from chiasm.models.network import Network
 from chiasm.models.space import Vectors
 from chiasm.nn.gradient_cache import backward_in_parts
-from chiasm.nn.packing import to_device
 from chiasm.objectives.base import (
     FusionObjective,
     Lesson,
     Objective,
     VectorObjective,
-    loss_sums,
     prepare_lesson,
+    space_logits,
 )
+from chiasm.training.order import RowOrder
 
 _MAX_GRADIENT_NORM = 1.0
-_ORDER, _ROW, _DROPOUT, _VECTOR_ROW = range(4)  # Keep the random streams apart.
+# Softer than a contrast, or a row would meet the same rival, often a true match, again and again.
+_RIVALRY_SHARPNESS = 0.5
+_ORDER, _ROW, _DROPOUT, _VECTOR_ROW, _OWN_PASS = range(5)  # Keep the random streams apart.
 
 
 class Stepper:
@@ -34,9 +36,12 @@ class Stepper:
         self.network, self.corpus, self.settings = network, corpus, settings
         self.on_vectors = [each for each in objectives if isinstance(each, VectorObjective)]
         self.on_fusion = [each for each in objectives if isinstance(each, FusionObjective)]
-        self.objectives = [*self.on_vectors, *self.on_fusion]
+        together = [each for each in self.on_fusion if not each.has_own_pass]
+        self.passes = [together] * bool(together) + [[each] for each in self.on_fusion if each.has_own_pass]
+        self.objectives = [*self.on_vectors, *(each for of_pass in self.passes for each in of_pass)]
+        self.order = RowOrder([row.corpus for row in corpus.rows], settings.mix, [settings.seed, _ORDER])
+        self.frozen_steps = 0  # before a trainable CNN starts to train
         self.batch_size = min(settings.batch_size or len(corpus), len(corpus))
-        self.parts = min(settings.accumulate or 1, self.batch_size)
         groups: dict[tuple[float, bool], list[Tensor]] = {}
         for parameter, share in _with_rate_shares(network, 1.0):
             groups.setdefault((share, parameter.ndim > 1), []).append(parameter)
@@ -53,46 +58,67 @@ class Stepper:
         self.accelerator = Accelerator(device_placement=False, mixed_precision="no")
         self._module, self._optimizer = self.accelerator.prepare(network, self.optimizer)
 
-    def lessons(self, step: int, corpus: Corpus | None = None) -> list[Lesson]:
-        """The step's batch for the fusion layers, in `accumulate` parts."""
-        rows, rngs = self._rows(step), self._generators(step, _ROW)
+    def lessons(
+        self, step: int, objectives: Sequence[FusionObjective] | None = None, corpus: Corpus | None = None
+    ) -> list[Lesson]:
+        """The step's batch for one of its passes through the fusion layers, in `accumulate` parts."""
+        objectives = objectives or self.passes[0]
+        rows, rngs = (
+            self._rows(step),
+            self._generators(step, _OWN_PASS if objectives[0].has_own_pass else _ROW),
+        )
         return [
-            prepare_lesson(self.network.fusion, self.on_fusion, corpus or self.corpus, rows[part], rngs[part])
-            for part in self._slices()
+            prepare_lesson(self.network.fusion, objectives, corpus or self.corpus, rows[part], rngs[part])
+            for part in self._slices(len(rows))
         ]
 
     def backward(self, step: int) -> Tensor:
         """Leave the step's gradient on the parameters. Returns each objective's mean loss."""
         torch.manual_seed(int(np.random.default_rng([self.settings.seed, _DROPOUT, step]).integers(2**62)))
-        self.network.train()
-        losses, corpus = [], self.corpus
+        network, corpus = self.network.train(), self.corpus
+        network.body.before_step(cnn_trains=step >= self.frozen_steps)
+        losses, ranking = [], None
+        paired = [row for row in self._rows(step) if corpus.is_pair(row)]
         for objective in self.on_vectors:
-            loss, vectors = self._backward_vectors(step, objective)
+            if not (rows := paired if objective.needs_pairs else self._rows(step)):
+                losses.append(torch.zeros(1, device=network.body.device))
+                continue
+            loss, vectors = self._backward_vectors(step, objective, rows)
             losses.append(loss[None])
-            if self.on_fusion and (rivalry := objective.rivalry(self.network, vectors)) is not None:
-                corpus = corpus.with_rivals(self._rows(step), rivalry)
-        if self.on_fusion:
-            losses.append(self._backward_fusion(self.lessons(step, corpus)))
+            if objective.needs_pairs and objective.needs == "towers":
+                ranking = vectors
+        if ranking is None and paired and any(each.needs_rivals for each in self.on_fusion):
+            with network.inferring():
+                ranking = network.body.space.vectors(corpus, [Pair(row, row) for row in paired])
+        if ranking is not None and self.on_fusion:
+            logits = space_logits(network, ranking).detach().cpu().numpy()
+            corpus = corpus.with_rivals(paired, _RIVALRY_SHARPNESS * logits)
+        losses += [self._backward_fusion(each, self.lessons(step, each, corpus)) for each in self.passes]
         return torch.cat(losses)
 
     def __call__(self, step: int, learning_rate: float) -> Tensor:
+        """At a rate of 0 it leaves the model as it was."""
         losses = self.backward(step)
         self.accelerator.clip_grad_norm_(self.network.parameters(), _MAX_GRADIENT_NORM)
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["rate_share"]
         self._optimizer.step()
         self._optimizer.zero_grad()
+        if learning_rate:
+            self.network.body.after_step()
         return losses
 
-    def _backward_vectors(self, step: int, objective: VectorObjective) -> tuple[Tensor, Vectors]:
+    def _backward_vectors(
+        self, step: int, objective: VectorObjective, rows: list[int]
+    ) -> tuple[Tensor, Vectors]:
         network, corpus = self.network, self.corpus
-        own = [Pair(row, row) for row in self._rows(step)]
-        pairs, targets = objective.pair(own, corpus, self._generators(step, _VECTOR_ROW))
+        own = [Pair(row, row) for row in rows]
+        pairs, targets = objective.pair(own, corpus, self._generators(step, _VECTOR_ROW)[: len(own)])
         assert targets is not None
 
         def embed(part: slice) -> Tensor:
             with network.hardware.autocast():
-                vectors = network.body.space.vectors(corpus, pairs[part])
+                vectors = objective.vectors(network, corpus, pairs[part])
             return torch.cat([vectors.texts, vectors.photos], 1)
 
         def joined(outputs: list[Tensor]) -> Vectors:
@@ -100,19 +126,20 @@ class Stepper:
             return Vectors(texts, photos, corpus.words_of(pairs))
 
         loss, outputs = backward_in_parts(
-            [partial(embed, part) for part in self._slices()],
-            lambda outputs: objective.loss(network, joined(outputs), to_device(targets, network.body.device)),
+            [partial(embed, part) for part in self._slices(len(pairs))],
+            lambda outputs: objective.loss(network, joined(outputs), targets.beside(outputs[0])),
             self.accelerator.backward,
         )
         return loss, joined(outputs)
 
-    def _backward_fusion(self, lessons: list[Lesson]) -> Tensor:
+    def _backward_fusion(self, objectives: Sequence[FusionObjective], lessons: list[Lesson]) -> Tensor:
         # Counted over the whole step, so that any split of it gives the same gradient.
-        counts = [sum(len(lesson.targets[each.name]) for lesson in lessons) for each in self.on_fusion]
+        counts = [sum(len(lesson.targets[each.name].values) for lesson in lessons) for each in objectives]
         shares = []
         for lesson in lessons:
             with self.network.hardware.autocast():
-                sums = loss_sums(self.network, self.on_fusion, lesson, self._module(lesson.batch))
+                encoded = self._module(lesson.batch)
+                sums = [each.loss(self.network, encoded, lesson.targets[each.name]) for each in objectives]
             share = torch.stack([total / max(count, 1) for total, count in zip(sums, counts, strict=True)])
             self.accelerator.backward(share.sum())
             shares.append(share.detach())
@@ -122,14 +149,13 @@ class Stepper:
         return range(step * self.batch_size, (step + 1) * self.batch_size)
 
     def _rows(self, step: int) -> list[int]:
-        seed, size = self.settings.seed, len(self.corpus)
-        return [int(_epoch_order(seed, draw // size, size)[draw % size]) for draw in self._draws(step)]
+        return [self.order[draw] for draw in self._draws(step)]
 
     def _generators(self, step: int, stream: int) -> list[np.random.Generator]:
         return [np.random.default_rng([self.settings.seed, stream, draw]) for draw in self._draws(step)]
 
-    def _slices(self) -> list[slice]:
-        size, parts = self.batch_size, self.parts
+    def _slices(self, size: int) -> list[slice]:
+        parts = min(self.settings.accumulate or 1, size)
         return [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
 
 
@@ -139,8 +165,3 @@ def _with_rate_shares(module: nn.Module, share: float) -> Iterator[tuple[Tensor,
     yield from ((parameter, share) for parameter in module.parameters(recurse=False))
     for child in module.children():
         yield from _with_rate_shares(child, share)
-
-
-@lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
-    return np.random.default_rng([seed, _ORDER, epoch]).permutation(size)

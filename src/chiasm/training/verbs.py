@@ -107,10 +107,11 @@ def _train(
 
 def _begin(datasets: Sequence[Data], folder: RunFolder, settings: Settings) -> Loop:
     task, kind, hardware = task_for(settings), start_kind(settings), choose_hardware(settings)
-    data = read_training_data(datasets, task, settings)
+    data = read_training_data(datasets, task, settings, kind.reads_tags(settings))
     start = kind(settings, data.train)
     with staging(folder) as staged:
         store = Store(start.extractor(staged.extractor, hardware))
+        store.extractor.read_from(settings)
         data = data.extracted(store, settings)
         config, network, corpus = start.build(task, data, store)
         log.info(f"Training {config.model} ({config.task}) on {hardware}: {data}.")
@@ -143,7 +144,9 @@ def _resume(datasets: Sequence[Data], folder: RunFolder, given: Settings) -> Loo
     settings = config.settings.model_copy(update={"device": given.device} | changes)
     hardware = choose_hardware(settings)
     store = Store(config.new_extractor(folder.extractor, hardware))
-    data = read_training_data(datasets, TASKS[config.task], settings).extracted(store, settings)
+    store.extractor.read_from(settings)
+    data = read_training_data(datasets, TASKS[config.task], settings, bool(settings.tags))
+    data = data.extracted(store, settings)
     if data.digest != config.data_digest:
         raise RunError(
             f"Cannot resume {folder.path}: the data is not what it began with. "

@@ -56,9 +56,13 @@ class FeatureFiles:
     def __contains__(self, key: str) -> bool:
         return key in self._places
 
-    def __getitem__(self, key: str) -> StoredPhoto:
-        if (place := self._places.get(key)) is None:
+    def require(self, key: str) -> None:
+        if key not in self:
             raise DataError(f"there are no features for {key!r} in {listing(map(str, self._paths))}")
+
+    def __getitem__(self, key: str) -> StoredPhoto:
+        self.require(key)
+        place = self._places[key]
         if rival := self._rivals.get(key):
             raise DataError(
                 f"{key!r} is ambiguous: it could be {place.key!r} in {place.path} "

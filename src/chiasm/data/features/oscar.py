@@ -72,7 +72,7 @@ class OscarFiles:
     def read(self, key: str) -> StoredPhoto:
         cells = self._features.cells(key)
         if len(cells) == 2:
-            record = {"num_boxes": cells[0], "features": cells[1]}
+            record: dict[str, Any] = {"num_boxes": cells[0], "features": cells[1]}
         else:
             record = _parse(cells, self._features)
         label = _parse(self._labels.cells(key), self._labels) if self._labels else record

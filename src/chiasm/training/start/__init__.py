@@ -32,8 +32,14 @@ def start_kind(settings: Settings) -> type[Start]:
     else:
         hint = suggest(settings.model, MODELS)
         raise SettingsError(f"--model {settings.model} is neither a model's name nor a run folder. {hint}")
+    if settings.adapt:
+        raise SettingsError("--adapt is for a run, given as --model. A new model takes any extractor.")
+    usable = {
+        *chosen.own_settings,
+        *(MODELS[settings.model].own_settings if settings.model in MODELS else ()),
+    }
     for other, kind in kinds.items():
-        foreign = [name for name in kind.own_settings if getattr(settings, name) is not None]
-        if foreign and kind is not chosen:
+        theirs = (*kind.own_settings, *MODELS[other].own_settings)
+        if foreign := [name for name in theirs if name not in usable and getattr(settings, name) is not None]:
             raise SettingsError(f"{settings.model} has no use for {flag(foreign[0])}. --model {other} has.")
     return chosen

@@ -16,11 +16,12 @@ from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import DataError, SettingsError
 from chiasm.models import MODELS
 from chiasm.models.base import Architecture
+from chiasm.models.heads import HeadShape
 from chiasm.models.network import Network
 from chiasm.nn.hardware import Hardware
 from chiasm.runs.folder import RunConfig
 from chiasm.tasks.base import Task
-from chiasm.tasks.pretraining import Pretraining, require_fit
+from chiasm.tasks.pretraining import Pretraining, require_fit, require_inputs
 from chiasm.training.data import TrainingData
 
 _UNUSABLE_UNKNOWN_SHARE = 0.2
@@ -36,6 +37,26 @@ class Start(ABC):
         self.settings, self.model = settings, model or settings.model
         self.trained_inputs: set[str] = set()
         require_fit(settings.objectives or (), self.model)
+
+    @classmethod
+    def reads_tags(cls, settings: Settings) -> bool:
+        """Known before the data is read."""
+        return (
+            settings.model in MODELS
+            and "tags" in MODELS[settings.model].offers
+            and settings.tags is not False
+        )
+
+    def require_inputs(self, settings: Settings, classes: bool) -> None:
+        regions, dictionary = settings.visuals != "pooled", settings.dictionary_size != 0
+        names = settings.objectives or ()
+        require_inputs(
+            names, regions=regions, classes=classes, tags=bool(settings.tags), dictionary=dictionary
+        )
+
+    def head_shapes(self, task: Task) -> dict[str, HeadShape]:
+        """Of the heads that it brings, where they are not as their objectives would make them."""
+        return {}
 
     @abstractmethod
     def extractor(self, folder: Path, hardware: Hardware) -> Extractor:
@@ -56,12 +77,20 @@ class Start(ABC):
         """The new run's config, its network and its training corpus."""
         pictures = distinct_pictures(data.train)
         photos = [store.photo(picture.digest) for picture in spread(pictures, _PHOTOS_TO_SAMPLE)]
-        architecture, model = self.architecture(photos), MODELS[self.model]
+        model = MODELS[self.model]
+        architecture = self.architecture(photos)
         if architecture.max_text_tokens > architecture.positions:
             raise SettingsError(f"--max-text-tokens can be at most {architecture.positions} for this model.")
+        architecture = model.configure(architecture, self.settings)
         settings = self.settings.with_defaults(**model.defaults(architecture, self.settings))
+        if architecture.cnn is None:
+            if self.settings.frozen_share is not None:
+                raise SettingsError("--frozen-share is for a CNN that trains. Add --train-backbone.")
+            settings = settings.model_copy(update={"frozen_share": None})
         if task is Pretraining:
-            settings = settings.with_defaults(objectives=list(model.default_objectives))
+            settings = settings.with_defaults(objectives=model.objectives_for(architecture, settings))
+            self.require_inputs(settings, classes=architecture.region_classes > 0)
+            Pretraining.require_use(data.train, settings.objectives or ())
         labels = task.labels_in(data.train)
         chosen = task(settings, labels, model.offers)
         config = RunConfig(
@@ -69,7 +98,8 @@ class Start(ABC):
             architecture=architecture,
             extractor=store.extractor.config,
             task=task.name,
-            heads=[objective.head for objective in chosen.objectives()],
+            heads=list(dict.fromkeys(objective.head for objective in chosen.objectives())),
+            head_shapes=self.head_shapes(chosen),
             labels=labels,
             sources=data.sources,
             always_filled=data.always_filled,
@@ -79,11 +109,12 @@ class Start(ABC):
         corpus = Corpus(data.train, self.tokenizer, store).extracted()
         torch.manual_seed(settings.seed)
         network = config.new_network(store.extractor)
-        self.load_weights(network, chosen, corpus, photos)
+        typical = corpus.paired if task.text_describes_photo else corpus
+        self.load_weights(network, chosen, typical, photos)
         network.to(network.hardware.device)
         if task.text_describes_photo:
-            network.body.space.fit(corpus)
-        self.start_heads(network, chosen, corpus)
+            network.body.space.fit(typical)
+        self.start_heads(network, chosen, typical)
         return config, network, corpus
 
 

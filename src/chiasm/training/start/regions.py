@@ -9,30 +9,39 @@ from chiasm.data.rows import Row
 from chiasm.encoders import hub
 from chiasm.encoders.bert import load_bert
 from chiasm.encoders.corpus import Corpus, unknown_share
-from chiasm.encoders.extractor import Regions
-from chiasm.encoders.regions import RegionExtractor, RegionsConfig
+from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.encoders.tokenizer import TOLERABLE_UNKNOWN_SHARE, Tokenizer
-from chiasm.errors import SettingsError
+from chiasm.models import MODELS
 from chiasm.models.base import Architecture, Origin
+from chiasm.models.bert_based import BertBased
 from chiasm.models.network import Network
 from chiasm.models.sizes import DEFAULT_TEXT_TOKENS, PRESETS, RANDOM_START, RANDOM_START_POSITIONS
 from chiasm.nn.hardware import Hardware
 from chiasm.tasks.base import Task
 from chiasm.training.start.base import Start, refuse_foreign_text, texts_of
+from chiasm.training.start.sight import SIGHT_SETTINGS, Sight
 
-_MIN_REGIONS, _MAX_REGIONS = 10, 36
 _ADVICE = "Choose a --text-encoder for its language, such as google-bert/bert-base-multilingual-cased."
 
 
 class FromRegions(Start):
-    own_settings = ("text_encoder", "detector", "backbone", "min_regions", "max_regions")
+    own_settings = (
+        *("text_encoder", "text_layers", "visual_layers", "features", "frozen_share"),
+        *(name for name in SIGHT_SETTINGS if name != "image_size"),
+    )
 
     def __init__(self, settings: Settings, rows: Sequence[Row]) -> None:
         super().__init__(settings, rows)
+        model = MODELS[self.model]
+        assert issubclass(model, BertBased)
+        self.sight = Sight(settings.with_defaults(tags=True) if "tags" in model.offers else settings, model)
+        self.require_inputs(self.sight.settings, classes=self.sight.settings.visuals in (None, "regions"))
         preset = PRESETS[settings.size or "small"]
         source, self.text = settings.text_encoder or preset.text_encoder, None
         if source is None:
-            self.tokenizer = Tokenizer.learn(texts_of(rows))
+            self.tokenizer = Tokenizer.learn(
+                [*texts_of(rows), *(tag for row in rows for tag in row.example.tags)]
+            )
         else:
             folder, self.tokenizer = _fetch_text_encoder(source)
             unknown = unknown_share(self.tokenizer, rows)
@@ -43,22 +52,12 @@ class FromRegions(Start):
                 folder, self.tokenizer = _fetch_text_encoder(source)
             refuse_foreign_text(self.tokenizer, rows, source, _ADVICE)
             self.text = load_bert(folder, source)
-        defaults = {name: getattr(preset, name) for name in ("detector", "backbone", "image_size", "dropout")}
-        least = settings.min_regions or 0
-        most = max(_MAX_REGIONS, least) if settings.max_regions is None else settings.max_regions
-        if least > most:
-            raise SettingsError("--min-regions cannot be above --max-regions.")
-        self.settings = settings.with_defaults(
-            size="small",
-            text_encoder=source,
-            min_regions=min(_MIN_REGIONS, most),
-            max_regions=most,
-            **defaults,
+        self.settings = self.sight.settings.with_defaults(
+            size="small", text_encoder=source, dropout=preset.dropout
         )
 
-    def extractor(self, folder: Path, hardware: Hardware) -> RegionExtractor:
-        config = RegionsConfig(**self.settings.model_dump(include=set(RegionsConfig.model_fields)))
-        return RegionExtractor.create(config, folder, hardware)
+    def extractor(self, folder: Path, hardware: Hardware) -> Extractor:
+        return self.sight.extractor(folder, hardware)
 
     def architecture(self, photos: Sequence[Regions]) -> Architecture:
         text = self.text
@@ -69,13 +68,16 @@ class FromRegions(Start):
             positions=positions,
             special=self.tokenizer.special,
             max_text_tokens=self.settings.max_text_tokens or min(DEFAULT_TEXT_TOKENS, positions),
-            feature_width=photos[0].features.shape[1] if photos else 1,
             dropout=self.settings.dropout or 0.0,
+            text_layers=self.settings.text_layers or 0,
+            visual_layers=self.settings.visual_layers or 0,
+            **self.sight.architecture(photos),
         )
 
     def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:
-        aligned = task.text_describes_photo and not self.settings.plain_start
-        network.body.start_from(Origin(self.text.weights if self.text else {}, photos, corpus, aligned))
+        plain, weights = self.settings.plain_start, self.text.weights if self.text else {}
+        aligned = task.text_describes_photo and not plain
+        network.body.start_from(Origin(weights, photos, corpus, aligned, plain, self.sight.cnn))
 
     def start_heads(self, network: Network, task: Task, corpus: Corpus) -> None:
         if self.text:  # Layers that start at random give a head nothing to fit to.

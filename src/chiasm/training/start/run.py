@@ -1,4 +1,4 @@
-"""A start from an earlier run."""
+"""A start from an earlier run, or from a converted checkpoint."""
 
 import shutil
 from collections.abc import Sequence
@@ -10,13 +10,21 @@ from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.errors import DataError, SettingsError
-from chiasm.models.base import Architecture
+from chiasm.models import MODELS
+from chiasm.models.base import Architecture, Origin
+from chiasm.models.bert_based import BertBased
+from chiasm.models.heads import HeadShape
 from chiasm.models.network import Network
 from chiasm.nn.hardware import Hardware
-from chiasm.objectives.masked_words import MaskedWords
+from chiasm.objectives.labels import SummaryLabels, VectorLabels
+from chiasm.objectives.masked_regions import MaskedRegions
+from chiasm.objectives.word_head import WORD_HEAD
 from chiasm.runs.folder import RunFolder
 from chiasm.tasks.base import Task
 from chiasm.training.start.base import Start, refuse_foreign_text
+from chiasm.training.start.sight import SIGHT_SETTINGS, Sight
+
+_OF_THE_EXTRACTOR = ("appearance.", "cnn.", "space.")
 
 
 class FromRun(Start):
@@ -24,52 +32,99 @@ class FromRun(Start):
         self.parent = RunFolder(Path(settings.model).expanduser())
         self.config = config = self.parent.read_config()
         super().__init__(settings, rows, config.model)
+        free = ("model", "max_text_tokens", *(SIGHT_SETTINGS if settings.adapt else ()))
+        if settings.adapt and config.settings.size is None:  # It then only chooses the new extractor.
+            free += ("size",)
         inherited = {
-            name: getattr(config.settings, name)
-            for name in ModelSettings.model_fields
-            if name not in ("model", "max_text_tokens")
+            name: getattr(config.settings, name) for name in ModelSettings.model_fields if name not in free
         }
         for name, value in inherited.items():
             if getattr(settings, name) not in (None, value):
+                advice = (
+                    " --adapt frees it." if name in SIGHT_SETTINGS and "towers" not in self._offers else ""
+                )
                 raise SettingsError(
-                    f"{flag(name)} is fixed by the run {settings.model}, where it is {value}."
+                    f"{flag(name)} is fixed by the run {settings.model}, where it is {value}.{advice}"
                 )
         self.settings = settings.with_defaults(**inherited, dropout=config.architecture.dropout)
+        self.sight = None
+        if settings.adapt:
+            if not issubclass(model := MODELS[self.model], BertBased):
+                raise SettingsError(f"{self.model} cannot --adapt: its towers are part of it.")
+            self.sight = Sight(self.settings, model)
+            self.settings = self.sight.settings
         self.trained_inputs = self.parent.read_trained_inputs()
         self.weights, self.tokenizer = self.parent.read_weights(), self.parent.read_tokenizer()
-        self.kept_heads: list[str] = []
         refuse_foreign_text(self.tokenizer, rows, settings.model, "Start a new model, without --model.")
 
+    @classmethod
+    def reads_tags(cls, settings: Settings) -> bool:
+        return bool(RunFolder(Path(settings.model).expanduser()).read_config().settings.tags)
+
     def extractor(self, folder: Path, hardware: Hardware) -> Extractor:
+        if self.sight:
+            return self.sight.extractor(folder, hardware)
         if self.parent.extractor.is_dir():  # Archives and git drop it when it is empty.
             shutil.copytree(self.parent.extractor, folder, copy_function=shutil.copyfile)
         return self.config.new_extractor(folder, hardware)
 
     def architecture(self, photos: Sequence[Regions]) -> Architecture:
         before = self.config.architecture
-        if photos and "image" not in self.config.sources:
+        if photos and "image" not in self.config.sources and not self.sight:
             raise DataError(f"The run {self.settings.model} was trained without photos. Start a new model.")
         limit = self.settings.max_text_tokens or before.max_text_tokens
-        return before.model_copy(update={"dropout": self.settings.dropout, "max_text_tokens": limit})
+        changes = {"dropout": self.settings.dropout, "max_text_tokens": limit}
+        if self.sight:
+            changes |= self.sight.architecture(photos)
+        elif photos and any(photo.classes.shape[1] != before.region_classes for photo in photos):
+            changes["region_classes"] = 0  # Not every file of one detector's features holds its classes.
+        return before.model_copy(update=changes)
+
+    def head_shapes(self, task: Task) -> dict[str, HeadShape]:
+        return {
+            name: shape for name, shape in self.config.head_shapes.items() if name in self._kept_heads(task)
+        }
 
     def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:
-        before, labels = self.config.restore_network(self.weights, corpus.store.extractor), self.config.labels
-        network.body.load_state_dict(before.body.state_dict())
-        if (task.labels.names, task.labels.several) == (labels.names, labels.several):
-            self.kept_heads = [name for name in network.heads if name in before.heads]
-        elif task.labels.names and labels.names:
+        before, body = self.config.restore_network(self.weights, corpus.store.extractor), network.body
+        ours, dropped = body.state_dict(), _OF_THE_EXTRACTOR if self.sight else ()
+        # A stage may have parts that the last had not, or lack some: SOHO's dictionary is for pre-training.
+        theirs = {
+            k: v for k, v in before.body.state_dict().items() if k in ours and not k.startswith(dropped)
+        }
+        body.load_state_dict(ours | theirs)
+        if self.sight and isinstance(body, BertBased):
+            aligned = task.text_describes_photo and not self.settings.plain_start
+            body.to("cpu").start_seeing(Origin({}, photos, corpus, aligned, plain=True, cnn=self.sight.cnn))
+        kept = self._kept_heads(task)
+        if task.labels.names and self.config.labels.names and not kept:
             log.warning(
                 f"These labels are not those of {self.settings.model}, so its classifier is not kept."
             )
-        for name in self.kept_heads:
+        for name in kept:
             network.heads[name].load_state_dict(before.heads[name].state_dict())
-        answering = [
-            set(heads) - {MaskedWords.head} for heads in (self.kept_heads, before.heads, network.heads)
-        ]
+        answering = [set(heads) - {WORD_HEAD} for heads in (kept, before.heads, network.heads)]
         if answering[0] == answering[1] == answering[2]:
             network.blend.load_state_dict(before.blend.state_dict())
 
     def start_heads(self, network: Network, task: Task, corpus: Corpus) -> None:
         for objective in task.objectives():
-            if objective.head not in self.kept_heads:
+            if objective.head not in self._kept_heads(task):
                 objective.start_head(network, corpus, {})
+
+    @property
+    def _offers(self) -> frozenset[str]:
+        return MODELS[self.model].offers
+
+    def _kept_heads(self, task: Task) -> set[str]:
+        before = self.config.labels
+        same_labels = (task.labels.names, task.labels.several) == (before.names, before.several)
+        return {
+            each.head
+            for each in task.objectives()
+            if each.head in self.config.heads
+            and (same_labels or not isinstance(each, SummaryLabels | VectorLabels))
+            and not (
+                self.sight and isinstance(each, MaskedRegions)
+            )  # Those guess the old extractor's output.
+        }

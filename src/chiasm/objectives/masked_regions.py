@@ -1,0 +1,133 @@
+"""Hidden regions, guessed from the others and the words: their class, its distribution, or their features."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import ClassVar, cast
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from chiasm.encoders.corpus import Corpus, Pair
+from chiasm.encoders.extractor import Regions
+from chiasm.models.base import FusionModel, Model
+from chiasm.models.batch import Batch, Encoded, Visuals, collate_visuals
+from chiasm.models.bert_based import BertBased
+from chiasm.models.heads import Head, HeadShape
+from chiasm.models.network import Network
+from chiasm.objectives.base import FusionObjective, Generators, Targets, of_true_pairs
+
+_HIDDEN_SHARE = 0.9  # of the chosen regions. The others stay in view, and are scored too.
+_BLANK = 118  # About the mean pixel, which is 0 to a CNN.
+
+
+class MaskedRegions(FusionObjective):
+    needs = "visual states"
+    learns_from = "image"
+    needs_classes: ClassVar[bool] = True
+
+    def new_head(self, model: Model) -> nn.Module:
+        assert isinstance(model, BertBased)
+        shape, width = model.architecture, model.visual_width
+        outputs = shape.region_classes if self.needs_classes else shape.feature_width
+        return Head(
+            HeadShape(
+                reads="visuals",
+                inputs=width,
+                inner_width=width,
+                outputs=outputs,
+                norm_eps=shape.stack.norm_eps,
+            )
+        )
+
+    def mask(
+        self, fusion: FusionModel, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
+    ) -> tuple[Batch, Targets]:
+        if not batch.visuals.is_masked:  # Several of these objectives guess the same regions.
+            draws = np.concatenate(
+                [rng.random((n, 2)) for rng, n in zip(rngs, batch.visuals.lengths, strict=True)]
+            )
+            chosen = self.choose(fusion, batch, corpus, draws[:, 0])
+            visuals = hide_regions(batch.visuals, chosen[draws[chosen, 1] < _HIDDEN_SHARE])
+            batch = replace(batch, visuals=visuals).reading(
+                visuals=of_true_pairs(chosen, visuals.lengths, pairs, corpus)
+            )
+        visuals, scored = batch.visuals, batch.read_visuals
+        if not self.needs_classes:
+            return batch, Targets(visuals.features[visuals.picks[scored]], scored)
+        nothing = np.empty((0, fusion.architecture.region_classes), np.float16)
+        classes = np.concatenate([nothing, *(photo.classes for photo in visuals.photos)])
+        return batch, Targets(classes[visuals.picks[scored]], scored)
+
+    def choose(self, fusion: FusionModel, batch: Batch, corpus: Corpus, draws: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(maskable_regions(batch.visuals) & (draws < self.settings.mask_rate))
+
+    def loss(self, network: Network, encoded: Encoded, targets: Targets) -> Tensor:
+        guesses = cast(Head, network.heads[self.head]).of(encoded.visuals_at(targets.rows))
+        return self.compare(cast(BertBased, network.body), guesses, targets.beside(guesses).float())
+
+    @abstractmethod
+    def compare(self, model: BertBased, guesses: Tensor, truth: Tensor) -> Tensor: ...
+
+
+class RegionClass(MaskedRegions):
+    name = head = "masked-region-class"
+
+    def compare(self, model: BertBased, guesses: Tensor, truth: Tensor) -> Tensor:
+        return F.cross_entropy(guesses, truth.argmax(1), reduction="sum")
+
+
+class RegionDistribution(MaskedRegions):
+    """ViLBERT's divergence. VL-BERT's cross-entropy differs from it by a constant."""
+
+    name = head = "masked-region-distribution"
+
+    def compare(self, model: BertBased, guesses: Tensor, truth: Tensor) -> Tensor:
+        return F.kl_div(guesses.log_softmax(1), truth, reduction="sum")
+
+
+class RegionFeatures(MaskedRegions):
+    """The frozen extractor's, at unit variance. A CNN that trains could make its own easy to guess."""
+
+    name = head = "masked-region-features"
+    needs_classes = False
+
+    def compare(self, model: BertBased, guesses: Tensor, truth: Tensor) -> Tensor:
+        typical = model.appearance
+        centred = truth.unflatten(1, (typical.in_features, -1)) - typical.mean[:, None]
+        return F.mse_loss(guesses, centred.flatten(1) / typical.deviation, reduction="sum") / truth.shape[1]
+
+
+def maskable_regions(visuals: Visuals) -> np.ndarray:
+    """[regions] of bool: all but the whole images."""
+    marks = [np.arange(len(photo.boxes)) >= photo.leads_with_whole for photo in visuals.photos]
+    return np.concatenate([np.empty(0, bool), *marks])[visuals.picks]
+
+
+def hide_regions(visuals: Visuals, hidden: np.ndarray) -> Visuals:
+    """The model masks these tokens. This takes what they show out of the photo's other tokens too."""
+    marks, start, shown = np.isin(np.arange(len(visuals.picks)), hidden), 0, []
+    for photos in visuals.shown:
+        shown.append(
+            tuple(_without(each, marks[start : (start := start + len(each.boxes))]) for each in photos)
+        )
+    blanked = any(photo.pixels.size for photo in visuals.photos)
+    return replace(
+        collate_visuals(shown, visuals.features.shape[1]), hidden=hidden, blanked=blanked, is_masked=True
+    )
+
+
+def _without(photo: Regions, hidden: np.ndarray) -> Regions:
+    if not hidden.any():
+        return photo
+    if photo.pixels.size:  # A CNN's field of view is far wider than a box, so the pixels themselves go.
+        pixels, (height, width, _) = photo.pixels.copy(), photo.pixels.shape
+        for x1, y1, x2, y2 in np.rint(photo.boxes[hidden] * [width, height, width, height]).astype(int):
+            pixels[y1:y2, x1:x2] = _BLANK
+        return replace(photo, pixels=pixels)
+    if not photo.leads_with_whole:
+        return photo
+    # Where the whole image is the mean of the regions, it becomes the mean of those in view.
+    features, parts, in_view = photo.features.copy(), photo.features[1:].astype(np.float32), ~hidden[1:]
+    features[0] += (in_view / max(in_view.sum(), 1) - 1 / len(parts)).astype(np.float32) @ parts
+    return replace(photo, features=features)

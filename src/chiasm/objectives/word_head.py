@@ -1,0 +1,60 @@
+"""The head that guesses hidden words."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from chiasm.models.base import FusionModel, Model
+from chiasm.models.network import Network
+from chiasm.nn.blocks import ACTIVATIONS, initialise
+from chiasm.nn.linear import linear
+
+WORD_HEAD = "masked-words"
+
+_MOST_GUESSED_TOWER_WORDS = 8192
+
+
+class WordHead(nn.Module):
+    """It chooses among `ids`. That is the whole vocabulary, unless the model borrows a tower's, which is
+    too large: then it is the training text's commonest words, and the first stands for all others."""
+
+    ids: Tensor | None
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.shape = shape = model.architecture.stack
+        count = self.vocabulary = model.architecture.vocabulary
+        if borrowed := model.architecture.unfrozen is not None:
+            count = min(count, _MOST_GUESSED_TOWER_WORDS)
+        self.register_buffer("ids", torch.arange(count) if borrowed else None)
+        form = model.architecture.word_head
+        self.dense = None if form == "bare" else nn.Linear(shape.width, shape.width)
+        self.norm = nn.Identity() if form == "bare" else nn.LayerNorm(shape.width, shape.norm_eps)
+        self.decoder = nn.Embedding(count, shape.width) if form == "untied" else None
+        self.bias = nn.Parameter(torch.zeros(count))
+        self.apply(initialise)
+
+    def forward(self, states: Tensor, fusion: FusionModel) -> Tensor:
+        """[N, W] -> [N, choices] in fp32."""
+        if self.dense:
+            states = self.norm(ACTIVATIONS[self.shape.activation](self.dense(states)).float())
+        table = self.decoder.weight if self.decoder else fusion.word_table(self.ids)
+        return linear(states, table, self.bias).float()
+
+    def choices_of(self, words: Tensor) -> Tensor:
+        if self.ids is None:
+            return words
+        choices = torch.arange(len(self.ids), device=words.device)
+        return choices.new_zeros(self.vocabulary).index_put_((self.ids,), choices)[words]
+
+    def words_of(self, choices: Tensor) -> Tensor:
+        return choices if self.ids is None else self.ids[choices]
+
+
+def word_head(network: Network) -> WordHead:
+    return cast(WordHead, network.heads[WORD_HEAD])
+
+
+def word_logits(network: Network, states: Tensor) -> Tensor:
+    return word_head(network)(states, network.fusion)
