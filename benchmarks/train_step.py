@@ -54,15 +54,15 @@ def timed(work: Callable[[], object], machine: Hardware) -> float:
 
 class Ours:
     def __init__(self, args: argparse.Namespace, adaptive: bool) -> None:
-        self.shape, self.machine = workload.SHAPES[args.size], hardware(args.device)
+        shape, self.machine = workload.SHAPES[args.size], hardware(args.device)
         lengths = workload.draw_lengths(args.batches * args.batch_size, adaptive)
-        self.stepper = workload.chiasm_stepper(lengths, self.shape, args.batch_size, self.machine)
+        self.stepper = workload.chiasm_stepper(lengths, shape, args.batch_size, self.machine)
 
     def step(self, number: int) -> float:
         return timed(lambda: self.stepper(number, workload.LEARNING_RATE), self.machine)
 
     def flops(self, number: int) -> float:
-        return sum(workload.useful_flops(lesson, self.shape) for lesson in self.stepper.lessons(number))
+        return workload.step_flops(self.stepper, number)
 
 
 class Peer:
