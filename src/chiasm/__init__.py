@@ -8,6 +8,7 @@ from chiasm.errors import ChiasmError, DataError, RunError, SettingsError
 
 if TYPE_CHECKING:
     from chiasm.checking import check
+    from chiasm.converting.verbs import convert
     from chiasm.data.formats import import_dataset
     from chiasm.runs.run import Run
     from chiasm.runs.verbs import embed, evaluate, load, predict
@@ -22,6 +23,7 @@ __all__ = [
     "RunError",
     "SettingsError",
     "check",
+    "convert",
     "demo",
     "embed",
     "evaluate",
@@ -38,6 +40,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 _HOMES = {
     "Run": "runs.run",
     "check": "checking",
+    "convert": "converting.verbs",
     "demo": "tour",
     "embed": "runs.verbs",
     "evaluate": "runs.verbs",

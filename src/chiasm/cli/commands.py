@@ -98,6 +98,38 @@ def import_dataset(
 
 
 @app.command()
+def convert(
+    family: Annotated[str, Argument(help="visualbert, vl-bert, vilbert, oscar, vinvl or soho.")],
+    checkpoint: Annotated[Path, Argument(help="The official checkpoint's file, or its folder.")],
+    out: Out,
+    task: Annotated[
+        str | None, Option(help="The head that answers, if there are several: vqa, gqa, retrieval and so on.")
+    ] = None,
+    labels: Annotated[
+        Path | None, Option(help="The classes in the head's order: one for each line, or a JSON list.")
+    ] = None,
+    config: Annotated[Path | None, Option(help="The checkpoint's own config, if it lies elsewhere.")] = None,
+    features_from: Annotated[
+        str | None, Option(help="The extractor that it was trained on. The default is the release's.")
+    ] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Make a run of an official checkpoint."""
+    run = chiasm.convert(
+        family,
+        checkpoint,
+        out=out,
+        task=task,
+        labels=labels,
+        config=config,
+        features_from=features_from,
+        overwrite=overwrite,
+    )
+    printing.converted(run, json)
+
+
+@app.command()
 @with_settings(*GROUPS, without=("task", "negatives"))
 def pretrain(
     data: Annotated[list[Path], Argument(help=_DATA)],

@@ -47,6 +47,18 @@ def trained(run: "Run", in_json: bool) -> None:
         print(f"These are validation scores. The report is {run.folder.report}")
 
 
+def converted(run: "Run", in_json: bool) -> None:
+    config = run.config
+    features = getattr(config.extractor, "made_by", None)
+    if in_json:
+        facts = config.model_dump(include={"model", "task", "heads"})
+        as_json({"run": run.path, **facts, "features_from": features})
+    else:
+        heads = ", ".join(config.heads) or "none"
+        print(f"Wrote {run.path}: {config.model} ({config.task}), with heads: {heads}.")
+        print(f"It reads features from {features}." if features else "It reads raw photos.")
+
+
 def predictions(rows: Sequence[Mapping[str, Any]]) -> None:
     for row in rows:
         shown = {name: value for name, value in row.items() if name != "top"}

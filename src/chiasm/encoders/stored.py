@@ -28,6 +28,11 @@ class StoredConfig(BaseModel, frozen=True, extra="forbid"):
     max_regions: int | None = None
     whole_image: bool = True  # The mean of the regions comes first.
     gives_tags: bool = False
+    published: bool = True  # False for a checkpoint's own CNN, whose features no file holds.
+
+
+def unconverted(cnn: str, width: int, whole_image: bool) -> StoredConfig:
+    return StoredConfig(made_by=cnn, width=width, whole_image=whole_image, published=False)
 
 
 def maker_of(files: FeatureFiles, settings: TableSettings) -> str:
@@ -54,6 +59,11 @@ class StoredExtractor(Extractor):
     def read_from(self, settings: TableSettings) -> None:
         """Another detector's features often have the same width, and would give confident nonsense."""
         config = self.config
+        if not config.published:
+            raise SettingsError(
+                f"This model saw photos through {config.made_by}, which was not converted. "
+                + _ADAPT.format("raw photos or stored --features", "")
+            )
         if not settings.features:
             self._refuse_photos()
         files = open_features(settings.features)

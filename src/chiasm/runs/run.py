@@ -23,21 +23,24 @@ from chiasm.data.rows import (
 )
 from chiasm.data.splits import assign_splits, narrow_to_split, select_split
 from chiasm.data.tables import Data
-from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.corpus import Corpus, spread
 from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import DataError, RunError, SettingsError, first_line, listing, suggest
 from chiasm.models import MODELS
 from chiasm.models.network import Network
 from chiasm.nn.hardware import choose_hardware
+from chiasm.objectives import OBJECTIVES
 from chiasm.runs import embedding
 from chiasm.runs.folder import RunFolder
-from chiasm.tasks import find_task
+from chiasm.tasks import Pretraining, find_task
 from chiasm.tasks.base import Task
+
+_PHOTOS_TO_CHECK = 256
 
 
 class Run:
-    """A run folder, opened. `chiasm.load`, `pretrain` and `finetune` return one."""
+    """A run folder, opened. `chiasm.load`, `pretrain`, `finetune` and `convert` return one."""
 
     def __init__(self, path: PathLike, settings: HardwareSettings) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -103,6 +106,7 @@ class Run:
                 f"{seen:,} of these {len(corpus):,} rows were trained on, or their photos were, which "
                 "flatters the scores. `--split val` takes the rows that training held out."
             )
+        _skip_unknowable(chosen, corpus, run.config.architecture.region_classes)
         counts = {"rows": len(corpus), "skipped_rows": len(rows) - len(corpus), "cut_rows": cut}
         return chosen.evaluate(run.model, corpus) | counts | {"rows_seen_in_training": seen}
 
@@ -287,6 +291,18 @@ def _heading(row: Row) -> dict[str, str]:
     paths = [str(picture.source) for picture in row.example.pictures if isinstance(picture.source, Path)]
     cells = {"id": row.id, "image": writable("; ".join(paths)), "text": row.example.text}
     return {name: cell for name, cell in cells.items() if cell}
+
+
+def _skip_unknowable(task: Task, corpus: Corpus, region_classes: int) -> None:
+    """Not every file of one detector's features holds its classes."""
+    names = task.settings.objectives or []
+    by_class = [name for name in names if getattr(OBJECTIVES[name], "needs_classes", False)]
+    if by_class and task.name == Pretraining.name:
+        some = spread([digest for digests in corpus.digests for digest in digests], _PHOTOS_TO_CHECK)
+        if any(corpus.store.photo(digest).classes.shape[1] != region_classes for digest in some):
+            log.warning(f"These photos lack the detector's classes, so {by_class[0]} is not scored.")
+            others = [name for name in names if name not in by_class]
+            task.settings = task.settings.model_copy(update={"objectives": others})
 
 
 def _refuse_unknown_labels(rows: Sequence[Row], labels: LabelSet) -> None:

@@ -74,6 +74,8 @@ class FromRun(Start):
             raise DataError(f"The run {self.settings.model} was trained without photos. Start a new model.")
         limit = self.settings.max_text_tokens or before.max_text_tokens
         changes = {"dropout": self.settings.dropout, "max_text_tokens": limit}
+        if self.settings.task != self.config.task:  # No head is left that reads the added [MASK].
+            changes["asks"] = False
         if self.sight:
             changes |= self.sight.architecture(photos)
         elif photos and any(photo.classes.shape[1] != before.region_classes for photo in photos):
@@ -102,7 +104,11 @@ class FromRun(Start):
                 f"These labels are not those of {self.settings.model}, so its classifier is not kept."
             )
         for name in kept:
-            network.heads[name].load_state_dict(before.heads[name].state_dict())
+            weights = before.heads[name].state_dict()
+            if name == SummaryLabels.head:  # A checkpoint's classes are in its own order, and ours sorted.
+                order = [self.config.labels.numbers[label] for label in task.labels.names]
+                weights |= {kind: weights[kind][order] for kind in ("weight", "bias")}
+            network.heads[name].load_state_dict(weights)
         answering = [set(heads) - {WORD_HEAD} for heads in (kept, before.heads, network.heads)]
         if answering[0] == answering[1] == answering[2]:
             network.blend.load_state_dict(before.blend.state_dict())
@@ -118,7 +124,7 @@ class FromRun(Start):
 
     def _kept_heads(self, task: Task) -> set[str]:
         before = self.config.labels
-        same_labels = (task.labels.names, task.labels.several) == (before.names, before.several)
+        same_labels = (task.labels.names, task.labels.several) == (sorted(before.names), before.several)
         return {
             each.head
             for each in task.objectives()

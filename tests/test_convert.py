@@ -1,0 +1,274 @@
+"""`convert` on checkpoints in the official layouts, and what their runs can then do."""
+
+import json
+import os
+import string
+
+import numpy as np
+import pytest
+import torch
+from conftest import EXACT, TINY
+from feature_files import random_photo, write_bottom_up, write_mmf, write_oscar
+from torch.nn import functional as F
+
+import chiasm
+from chiasm import DataError, RunError, SettingsError
+from chiasm.training.start.run import FromRun
+
+WIDTH, INNER, FEATURES, ANSWERS = 16, 24, 16, ["yes", "no", "maybe"]
+PIECES = [
+    *("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", "dog"),
+    *(mark + letter for mark in ("", "##") for letter in string.ascii_lowercase + string.digits),
+]
+SIZES = {"hidden_size": WIDTH, "num_attention_heads": 2, "num_hidden_layers": 1}
+
+
+def layer(name, *shape):
+    return {
+        f"{name}.weight": torch.randn(shape) / shape[-1] ** 0.5,
+        f"{name}.bias": torch.randn(shape[0]) / 9,
+    }
+
+
+def bert(prefix):
+    torch.manual_seed(0)
+    tables = {"word": len(PIECES), "position": 64, "token_type": 2}
+    state = {
+        f"embeddings.{name}_embeddings.weight": torch.randn(rows, WIDTH) for name, rows in tables.items()
+    }
+    block = "encoder.layer.0."
+    for name in "self.query", "self.key", "self.value", "output.dense":
+        state |= layer(f"{block}attention.{name}", WIDTH, WIDTH)
+    state |= layer(f"{block}intermediate.dense", INNER, WIDTH) | layer(f"{block}output.dense", WIDTH, INNER)
+    for name in "embeddings.", f"{block}attention.output.", f"{block}output.":
+        state |= layer(f"{name}LayerNorm", WIDTH)
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def oscar(classes=3):
+    state = bert("bert.") | layer("bert.pooler.dense", WIDTH, WIDTH)
+    return state | layer("bert.img_embedding", WIDTH, FEATURES + 6) | layer("classifier", classes, WIDTH)
+
+
+def visualbert(classes=3):
+    state = bert("bert.bert.") | layer("bert.bert.pooler.dense", WIDTH, WIDTH)
+    for name in "position", "token_type":
+        state[f"bert.bert.embeddings.{name}_embeddings_visual.weight"] = torch.randn(2, WIDTH)
+    state |= layer("bert.bert.embeddings.projection", WIDTH, FEATURES)
+    return state | layer("bert.classifier", classes, WIDTH)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(content, config=SIZES):
+        (folder := tmp_path / "checkpoint").mkdir(exist_ok=True)
+        torch.save(content, folder / "pytorch_model.bin")
+        (folder / "vocab.txt").write_text("\n".join(PIECES) + "\n")
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    return write
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def golden(shared):
+    return shared / "reference/golden"
+
+
+PHOTOS = {name: random_photo(seed, width=FEATURES) for seed, name in enumerate("abc")}
+ROWS = [{"image": f"{name}.jpg", "text": f"Dog {name}?", "label": "yes"} for name in PHOTOS]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.update(surplus=torch.zeros(1)), "no place for surplus"),
+        (lambda state: state.pop("bert.encoder.layer.0.attention.self.key.bias"), r"lacks .*self\.key\.bias"),
+        (lambda state: state.pop("classifier.bias"), "lacks classifier.bias"),
+        (lambda state: state.update(layer("bert.pooler.dense", 3, WIDTH)), r"pooler\.weight is \(3, 16\)"),
+        (lambda state: state["classifier.bias"].fill_(torch.nan), "holds NaN"),
+        (lambda state: state.update(epoch=3), "'epoch' is not a tensor"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(save, out, change, message):
+    change(state := oscar())
+    with pytest.raises(RunError, match=message):
+        chiasm.convert("oscar", save(state), out=out)
+    assert not out.exists()
+
+
+def test_a_wrong_family_config_vocabulary_or_task_is_refused(save, out):
+    with pytest.raises(SettingsError, match="Did you mean 'vilbert'"):
+        chiasm.convert("vilbret", save(oscar()), out=out)
+    with pytest.raises(RunError, match="as soho: it lacks language"):
+        chiasm.convert("soho", save(oscar()), out=out)
+    with pytest.raises(RunError, match="--config with num_attention_heads"):
+        chiasm.convert("oscar", save(oscar(), {}), out=out)
+    with pytest.raises(RunError, match="hidden_size 768"):
+        chiasm.convert("oscar", save(oscar(), SIZES | {"hidden_size": 768}), out=out)
+    with pytest.raises(SettingsError, match="no head for --task retrieval"):
+        chiasm.convert("oscar", folder := save(oscar()), out=out, task="retrieval")
+    with pytest.raises(DataError, match="3 classes, but there are 2 labels"):
+        chiasm.convert("oscar", folder, out=out, labels=ANSWERS[:2])
+    (folder / "vocab.txt").unlink()
+    with pytest.raises(RunError, match=r"Put its vocab\.txt beside it"):
+        chiasm.convert("oscar", folder, out=out)
+
+
+def test_pickled_code_is_not_run(save, out, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with pytest.raises(RunError, match=r"calls for .*mkdir.* runs no code"):
+        chiasm.convert("oscar", save(oscar() | {"extra": Payload()}), out=out)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_old_spellings_give_the_same_run(save, out, tmp_path):
+    state = {name: tensor.half() for name, tensor in oscar().items()}
+    plain = chiasm.convert("oscar", save(state), out=out).model.state_dict()
+    old = {
+        "module." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
+        for name, tensor in state.items()
+    }
+    config = tmp_path / "experiment.json"
+    config.write_text('{\n"url": "a//b", // a note\n"model": {"num_attention_heads": 2,}\n}')
+    folder = save({"state_dict": old, "optimizer": {}}, {})
+    with pytest.raises(RunError, match="holds a run already"):
+        chiasm.convert("oscar", folder, out=out, config=config)
+    again = chiasm.convert("oscar", folder / "pytorch_model.bin", out=out, config=config, overwrite=True)
+    torch.testing.assert_close(again.model.state_dict(), plain, atol=0, rtol=0)
+    assert plain["body.words.weight"].dtype == torch.float32
+
+
+def test_a_run_answers_only_from_its_own_extractors_features(save, out, tmp_path, scenes):
+    run = chiasm.convert("vinvl", save(oscar()), out=out, labels=ANSWERS, **EXACT)
+    own = {"features": write_oscar(tmp_path, PHOTOS), "features_from": "vinvl"}
+    assert all(answer["label"] in ANSWERS for answer in run.predict(ROWS, **own))
+    assert run.evaluate(ROWS, **own)["rows"] == len(ROWS)
+    with pytest.raises(SettingsError, match=r"not raw photos.*--adapt"):
+        run.predict(scenes.questions)
+    with pytest.raises(SettingsError, match=r"reads features from vinvl.*These are from bottom-up"):
+        run.predict(ROWS, features=write_bottom_up(tmp_path, PHOTOS))
+
+
+def test_oscars_retrieval_head_ranks_every_pair(save, out, tmp_path):
+    run = chiasm.convert("oscar", save(oscar(classes=2)), out=out, **EXACT)
+    features = write_bottom_up(tmp_path, PHOTOS)
+    assert (run.config.task, run.config.heads) == ("retrieval", ["match"])
+    assert run.evaluate(ROWS, features=features)["t2i_r5"] == 100
+    assert 0 < run.predict(image="a.jpg", text="dog", features=features)["score"] < 1
+
+
+def test_an_unconverted_cnn_calls_for_adapting(save, out, tmp_path, messages):
+    run = chiasm.convert("visualbert", save(visualbert() | layer("detector.backbone.0", 2, 2)), out=out)
+    assert any("is not converted" in line for line in messages)
+    with pytest.raises(SettingsError, match=r"was not converted.*--adapt"):
+        run.predict(ROWS, features=write_mmf(tmp_path, PHOTOS))
+
+
+def test_fine_tuning_keeps_a_classifier_whose_labels_are_in_another_order(save, out, tmp_path, monkeypatch):
+    state, started = visualbert(), {}
+    chiasm.convert("visualbert", save(state), out=out, labels=ANSWERS)
+
+    def note_head(self, network, *_):
+        started.update(bias=network.heads["classify"].bias.detach().clone())
+
+    monkeypatch.setattr(FromRun, "start_heads", note_head)
+    splits = zip(PHOTOS, ("train", "train", "val"), strict=True)
+    rows = [{"image": n, "text": label, "label": label, "split": s} for n, s in splits for label in ANSWERS]
+    features = {"features": write_mmf(tmp_path, PHOTOS), "features_from": "detectron"}
+    run = chiasm.finetune(
+        rows, out=tmp_path / "next", model=out, task="classify", steps=1, **features, **EXACT
+    )
+    order = [ANSWERS.index(label) for label in run.config.labels.names]
+    assert order != sorted(order)
+    assert started["bias"].equal(state["bert.classifier.bias"][order])
+
+
+def test_converting_and_adapting_on_the_command_line(cli, save, out, tmp_path, scenes):
+    (labels := tmp_path / "answers.txt").write_text("\n".join(ANSWERS) + "\n")
+    outcome = cli("convert", "oscar", save(oscar()), "--out", out, "--labels", labels, "--json")
+    assert json.loads(outcome.out)["heads"] == ["classify"], outcome.err
+    one = ("--image", "a.jpg", "--text", "dog?", "--features", write_bottom_up(tmp_path, PHOTOS))
+    assert json.loads(cli("predict", out, *one, "--json").out)["label"] in ANSWERS
+
+    tuning = ("finetune", scenes.questions, "--model", out, "--task", "classify", "--out", tmp_path / "next")
+    refusal = cli(*tuning)
+    assert refusal.code == 2 and "--adapt" in refusal.err
+    outcome = cli(*tuning, "--adapt", "--size", "tiny", "--steps", 2)
+    assert outcome.code == 0, outcome.err
+    photo = next(scenes.questions.parent.glob("images/*"))
+    assert cli("predict", tmp_path / "next", "--image", photo, "--text", "what colour?").code == 0
+
+
+def test_soho_with_its_resnet_answers_from_a_raw_photo(save, out, scenes):
+    from torchvision.models import resnet18
+
+    state = bert("language.bert.") | layer("neck.ln", WIDTH) | layer("neck.conv.bn", WIDTH)
+    state |= {
+        "neck.conv.conv.weight": torch.randn(WIDTH, 512, 1, 1),
+        "neck.conv.bn.running_mean": torch.zeros(WIDTH),
+        "neck.conv.bn.running_var": torch.ones(WIDTH),
+    }
+    state |= layer("head.vqa.0", INNER, WIDTH) | layer("head.vqa.3", 3, INNER)
+    resnet = resnet18().eval()
+    state |= {f"backbone.{k}": v for k, v in resnet.state_dict().items() if not k.startswith("fc.")}
+    meta = {"config": "raise SystemExit\nmodel = dict(language=dict(num_attention_heads=2))"}
+    run = chiasm.convert(
+        "soho", save({"meta": meta, "state_dict": state}, {}), out=out, labels=ANSWERS, **EXACT
+    )
+    photo = next(scenes.questions.parent.glob("images/*"))
+    assert run.predict(image=photo, text="dog?")["label"] in ANSWERS
+
+    pixels = np.random.default_rng(0).integers(0, 256, (192, 448, 3), np.uint8)
+    [cells] = run.extractor.extract([pixels])
+    normed = (torch.tensor(pixels) - torch.tensor([123.675, 116.28, 103.53])) / torch.tensor(
+        [58.395, 57.12, 57.375]
+    )
+    with torch.no_grad():
+        theirs = torch.nn.Sequential(*list(resnet.children())[:-2])(normed.permute(2, 0, 1)[None])
+    ours = torch.from_numpy(cells.features).float()
+    torch.testing.assert_close(ours, F.unfold(theirs, 2, stride=2)[0].T, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.golden
+def test_the_task_picks_one_of_twelve_in_ones_heads(golden, tmp_path):
+    def convert(task):
+        return chiasm.convert("vilbert", golden / "vilbert-multitask", out=tmp_path / task, task=task)
+
+    entailment, retrieval = convert("snli-ve"), convert("retrieval")
+    assert len(entailment.config.labels.names) == 3 and {"vqa", "gqa"} < set(entailment.config.heads)
+    assert [run.config.architecture.options["task"] for run in (entailment, retrieval)] == [13, 7]
+    assert retrieval.config.extractor.made_by == "resnext-152"
+    summary = torch.randn(2, retrieval.model.body.summary_width)
+    scores = retrieval.model.heads["match"].of(summary).diff()
+    torch.testing.assert_close(scores, entailment.model.heads["choice"].of(summary))
+
+
+@pytest.mark.golden
+@pytest.mark.parametrize("family", ["visualbert", "vl-bert", "vilbert", "oscar", "soho"])
+def test_a_pretrained_checkpoint_adapts_to_raw_photos(golden, family, out, tmp_path, questions):
+    folder = golden / f"{family}-pretraining"
+    run = chiasm.convert(family, folder, out=out)
+    assert run.config.task == "pretrain" and set(run.config.settings.objectives) == set(run.config.heads)
+    word = (folder / "vocab.txt").read_text().split()[-1].removeprefix("##")
+    rows = [row | {"text": word} for row in questions[:60]]
+    tuned = chiasm.finetune(
+        rows, out=tmp_path / "next", model=out, task="classify", adapt=True, steps=1, **TINY
+    )
+    assert tuned.predict(image=rows[0]["image"], text=word)["label"] in tuned.config.labels.names
+
+
+@pytest.mark.golden
+def test_features_without_classes_are_scored_on_the_other_objectives(golden, out, tmp_path, messages):
+    run = chiasm.convert("vilbert", golden / "vilbert-pretraining", out=out, **EXACT)
+    photos = {name: random_photo(seed, width=run.config.extractor.width) for seed, name in enumerate(PHOTOS)}
+    assert "perplexity" in run.evaluate(ROWS, features=write_bottom_up(tmp_path, photos))
+    assert any("masked-region-distribution is not scored" in line for line in messages)

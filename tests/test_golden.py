@@ -1,0 +1,289 @@
+"""A converted, saved and reopened checkpoint gives what the official code gave."""
+
+import os
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import EXACT
+from safetensors.torch import load_file
+from torch.nn import functional as F
+
+import chiasm
+from chiasm.encoders.extractor import Regions
+from chiasm.models.batch import Batch, Words, collate_visuals
+from chiasm.models.soho import hidden_twins
+from chiasm.objectives.word_head import word_logits
+
+pytestmark = pytest.mark.golden
+
+GOLDEN = "reference/golden"
+TOLERANCE = 1e-4
+
+
+def folders(pattern):
+    """Cases are listed before any fixture runs. Without the shared files one is left, which then skips."""
+    shared = Path(os.environ.get("CHIASM_SHARED", Path(__file__).parents[2] / "shared"))
+    names = sorted(path.name for path in (shared / GOLDEN).glob(pattern))
+    return pytest.mark.parametrize("name", names or [pattern])
+
+
+@dataclass
+class Golden:
+    network: torch.nn.Module
+    inputs: dict
+    outputs: dict
+
+    def check(self, name, ours, mask=None):
+        """Only the real slots of a padded output mean anything."""
+        theirs = self.outputs[name] if mask is None else self.outputs[name][mask.bool()]
+        same(ours, theirs, name)
+
+    def head(self, name, encoded):
+        return self.network.heads[name](encoded)
+
+
+def same(ours, theirs, name):
+    tolerance = TOLERANCE if theirs.is_floating_point() else 0
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0, msg=lambda fault: f"{name}: {fault}")
+
+
+@pytest.fixture
+def golden(shared, tmp_path, name):
+    folder = shared / GOLDEN / name
+    family = "vl-bert" if name.startswith("vl-bert") else name.partition("-")[0]
+    chiasm.convert(family, folder, out=tmp_path / "run")
+    tensors = (load_file(folder / f"{part}.safetensors") for part in ("inputs", "outputs"))
+    with torch.no_grad():
+        yield Golden(chiasm.load(tmp_path / "run", **EXACT).model, *tensors)
+
+
+def photo(features, boxes):
+    return Regions(features.numpy(), boxes.numpy(), np.empty((len(boxes), 0), np.float32))
+
+
+def batch_of(ids, mask, shown, segments=None):
+    """With every final state wanted."""
+    mask = mask.bool()
+    segments = torch.zeros_like(ids) if segments is None else segments
+    words = Words(ids[mask].numpy(), segments[mask].numpy(), mask.sum(1).numpy())
+    visuals = collate_visuals(shown, shown[0][0].features.shape[1])
+    return Batch(words, visuals).reading(np.arange(len(words.ids)), np.arange(len(visuals.picks)))
+
+
+def region_batch(inputs, features, boxes):
+    """Where regions have types, each type is a photo."""
+    real = inputs["region_mask"].bool()
+    types = inputs.get("region_type_ids", torch.zeros_like(inputs["region_mask"]))
+    shown = [
+        tuple(photo(features[row, some], boxes[row, some]) for some in parts if some.any())
+        for row in range(len(real))
+        for parts in [[real[row] & (types[row] == kind) for kind in (0, 1)]]
+    ]
+    batch = batch_of(inputs["input_ids"], inputs["text_mask"], shown, inputs["token_type_ids"])
+    return replace(batch, visuals=replace(batch.visuals, segments=types[real].numpy()))
+
+
+def packed_places(mask):
+    """[B, slots]: each real slot's row among the packed tokens."""
+    return (mask.flatten().cumsum(0) - 1).view_as(mask)
+
+
+def check_padded_stream(golden, encoded, visual_mask, name="hidden_states"):
+    """Of a model whose sequence is the padded text, then the padded visual tokens."""
+    text_mask = golden.inputs["text_mask"]
+    golden.check(name, encoded.words, F.pad(text_mask, (0, visual_mask.shape[1])))
+    golden.check(name, encoded.visuals, F.pad(visual_mask, (text_mask.shape[1], 0)))
+
+
+def check_word_logits(golden, encoded, name="mlm_logits", mask=None):
+    mask = golden.inputs["text_mask"] if mask is None else mask
+    mask = F.pad(mask, (0, golden.outputs[name].shape[1] - mask.shape[1]))
+    golden.check(name, word_logits(golden.network, encoded.words), mask)
+
+
+@folders("visualbert-*")
+def test_visualbert(golden, name):
+    inputs, network = golden.inputs, golden.network
+    features, regions = inputs["region_features"], inputs["region_mask"]
+    boxes = torch.zeros(*regions.shape, 4)
+    if "flickr" in name:
+        features, boxes, sides = features.split([features.shape[2] - 6, 4, 2], 2)
+        # These six numbers are random, so the last two are not the sides that the model works out.
+        surplus = (sides - boxes[..., 2:] + boxes[..., :2])[regions.bool()]
+        network.body.geometry.register_forward_hook(
+            lambda layer, _, out: out + surplus @ layer.weight[:, 4:].T
+        )
+    batch, word_places = region_batch(inputs, features, boxes), packed_places(inputs["text_mask"])
+    if "alignment" in inputs:
+        sample, region, _ = named = ((inputs["alignment"] >= 0) & regions.bool()[..., None]).nonzero().T
+        words = word_places[sample, inputs["alignment"][tuple(named)]]
+        batch = replace(
+            batch, mentions=torch.stack([words, packed_places(regions)[sample, region]], 1).numpy()
+        )
+    encoded = network(batch)
+
+    check_padded_stream(golden, encoded, regions)
+    golden.check("pooled", encoded.summary)
+    if "pretraining" in name:
+        check_word_logits(golden, encoded)
+        golden.check("match_logits", golden.head("two-caption-match", encoded))
+    elif "multichoice" in name:
+        golden.check("logits", golden.head("choice", encoded).view_as(golden.outputs["logits"]))
+    elif "flickr" in name:
+        queries, keys = (golden.head(f"grounding-{side}", encoded) for side in ("words", "visuals"))
+        phrases = inputs["phrase_positions"]
+        queries, keys = queries[word_places.gather(1, phrases.clamp(min=0))], keys[packed_places(regions)]
+        real = (phrases >= 0)[..., None] & regions.bool()[:, None]
+        golden.check("logits", (queries @ keys.mT / keys.shape[2] ** 0.5)[real], real)
+    else:
+        golden.check("logits", golden.head("classify", encoded))
+
+
+def check_packed_stream(golden, encoded, rows):
+    """VL-BERT's sequence is the text, the regions and [END], with no gap."""
+    slots = torch.arange(golden.outputs["hidden_states"].shape[1])
+    words, visuals = (
+        torch.tensor(each.lengths)[:, None] for each in (encoded.batch.words, encoded.batch.visuals)
+    )
+    states = golden.outputs["hidden_states"][rows]
+    same(encoded.words, states[slots < words], "words")
+    same(encoded.visuals, states[(slots >= words) & (slots < words + visuals)], "regions")
+    if "pooled" in golden.outputs:
+        same(encoded.summary, golden.outputs["pooled"][rows], "pooled")
+
+
+@folders("vl-bert-*")
+def test_vl_bert(golden, name):
+    inputs, network = golden.inputs, golden.network
+    regions = inputs["region_mask"]
+    boxes = inputs["boxes"] / inputs["image_size"].repeat(1, 2)[:, None]
+    batch = region_batch(inputs, inputs["region_features"], boxes)
+    if "region_masked" in inputs:
+        hidden = np.flatnonzero(inputs["region_masked"][regions.bool()].numpy())
+        batch = replace(batch, visuals=replace(batch.visuals, hidden=hidden))
+    encoded = network(batch)
+
+    golden.check("region_vectors", network.body.embed_visuals(batch.visuals), regions)
+    check_packed_stream(golden, encoded, slice(len(regions)))
+    if "refcoco" in name:
+        golden.check("logits", golden.head("grounding", encoded)[:, 0], regions)
+    elif "vqa" in name:
+        golden.check("logits", golden.head("classify", encoded))
+    else:
+        check_word_logits(golden, encoded)
+        golden.check("region_logits", golden.head("masked-region-distribution", encoded), regions)
+        golden.check("match_logits", golden.head("match", encoded))
+        ids = inputs["text_only_ids"]
+        words = Words(
+            ids[ids > 0].numpy(), np.zeros(int((ids > 0).sum()), np.int64), (ids > 0).sum(1).numpy()
+        )
+        alone = Batch(words, collate_visuals([()] * len(ids), network.body.architecture.feature_width))
+        encoded = network(alone.reading(np.arange(len(words.ids))))
+        check_packed_stream(golden, encoded, slice(len(regions), None))
+        check_word_logits(golden, encoded, "text_only_mlm_logits", (ids > 0).long())
+
+
+@folders("vilbert-*")
+def test_vilbert(golden):
+    inputs, outputs = golden.inputs, golden.outputs
+    words, regions = inputs["text_mask"], inputs["region_mask"]
+    batch = region_batch(inputs, inputs["region_features"], inputs["boxes"][..., :4])
+    if "task_ids" in inputs:  # Their second slot is the task token, whose state nothing reads.
+        batch = replace(batch, tasks=inputs["task_ids"][:, 0].numpy())
+        words = torch.cat([words[:, :1], torch.zeros_like(words[:, :1]), words[:, 1:]], 1)
+    encoded = golden.network(batch)
+
+    golden.check("text_states", encoded.words, words)
+    golden.check("region_states", encoded.visuals, regions)
+    same(encoded.summary, outputs["text_pooled"] * outputs["region_pooled"], "pooled")
+    check_word_logits(golden, encoded, mask=words)
+    golden.check("match_logits", golden.head("match", encoded).flip(1))
+    heads = {
+        "region_logits": ("masked-region-distribution", regions),
+        "vqa_logits": ("classify", None),
+        "gqa_logits": ("gqa", None),
+        "entailment_logits": ("snli-ve", None),
+        "nlvr_logits": ("nlvr2", None),
+        "choice_logits": ("choice", None),
+        "grounding_logits": ("grounding", regions),
+        "token_logits": ("word-score", words),
+    }
+    for output in {each for each in outputs if each.endswith("_logits")} - {"mlm_logits", "match_logits"}:
+        head, mask = heads[output]
+        golden.check(output, golden.head(head, encoded), mask)
+
+
+@folders("oscar-*")
+def test_oscar(golden, name):
+    inputs, network = golden.inputs, golden.network
+    if "captioning" in name:  # Its tags sit at fixed positions, after a gap; no task lays a batch out so.
+        states = golden.outputs["hidden_states"][:, : inputs["text_mask"].shape[1]][
+            inputs["text_mask"].bool()
+        ]
+        golden.check("mlm_logits", word_logits(network, states), inputs["text_mask"])
+        return
+    features = inputs["region_features"]
+    encoded = network(region_batch(inputs, features[..., :-6], features[..., -6:-2]))
+
+    check_padded_stream(golden, encoded, inputs["region_mask"])
+    golden.check("pooled", encoded.summary)
+    if "pretraining" in name:
+        check_word_logits(golden, encoded)
+        triple = {2: "polluted-triple", 3: "three-way-triple"}[golden.outputs["match_logits"].shape[1]]
+        golden.check("match_logits", golden.head(triple, encoded))
+    else:
+        golden.check("logits", golden.head("classify", encoded))
+
+
+def grid(feature_map):
+    """[C, S, S] as cells of 2 x 2 places. An odd last row and column are left out, as pooling leaves them."""
+    edges = list(pairwise(np.linspace(0, 1, feature_map.shape[1] // 2 + 1, dtype=np.float32)))
+    boxes = torch.tensor([[x1, y1, x2, y2] for y1, y2 in edges for x1, x2 in edges])
+    return photo(F.unfold(feature_map, 2, stride=2).T, boxes)
+
+
+@folders("soho-*")
+def test_soho(golden, name):
+    inputs, network = golden.inputs, golden.network
+    maps, count = inputs["feature_maps"], len(inputs["input_ids"])
+    shown = [(each,) for each in map(grid, maps) for _ in range(count // len(maps))]
+    batch = batch_of(inputs["input_ids"], inputs["text_mask"], shown)
+    cells = torch.ones(golden.outputs["cell_features"].shape[:2], dtype=torch.int64)
+    golden.check("cell_features", network.body.cells_of(batch.visuals), cells)
+    encoded = network(batch)
+    if "vqa" in name:
+        check_padded_stream(golden, encoded, cells)
+        golden.check("logits", golden.head("classify", encoded))
+        return
+    check_padded_stream(golden, encoded, cells, "unmasked_hidden_states")
+    golden.check("cell_indices", encoded.codes, cells)
+
+    hidden = packed_places(cells)[inputs["mask_pairs"].bool(), inputs["mask_cell"]].numpy()
+    batch = replace(batch, visuals=replace(batch.visuals, hidden=hidden))
+    encoded = network(batch)
+    check_padded_stream(golden, encoded, cells)
+    golden.check("visual_labels", encoded.codes.where(hidden_twins(batch.visuals, encoded.codes), -1), cells)
+    check_word_logits(golden, encoded)
+    golden.check("visual_logits", network.heads["masked-entries"](encoded.visuals, network.body), cells)
+    golden.check("match_logits", golden.head("match", encoded))
+
+
+@folders("soho-pretraining*")
+@pytest.mark.parametrize("start", ["update", "cold_update"])
+def test_sohos_dictionary_update(golden, start):
+    dictionary, vectors = golden.network.body.dictionary, golden.inputs["update_features"]
+    if start == "cold_update":
+        dictionary.sums.zero_()
+        dictionary.counts.zero_()
+    numbers = dictionary.nearest(vectors)
+    dictionary.update(vectors)
+
+    golden.check(f"{start}_indices", numbers)
+    golden.check(f"{start}_quantized", dictionary.entries[numbers])
+    golden.check(f"{start}_embed", dictionary.entries)
+    golden.check(f"{start}_embed_avg", dictionary.sums)
+    golden.check(f"{start}_cluster_size", dictionary.counts)
