@@ -130,6 +130,13 @@ def test_pickled_code_is_not_run(save, out, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_damaged_file_is_refused(save, out):
+    path = save(oscar()) / "pytorch_model.bin"
+    path.write_bytes(path.read_bytes()[:2000])
+    with pytest.raises(RunError, match="may be cut short"):
+        chiasm.convert("oscar", path, out=out)
+
+
 def test_old_spellings_give_the_same_run(save, out, tmp_path):
     state = {name: tensor.half() for name, tensor in oscar().items()}
     plain = chiasm.convert("oscar", save(state), out=out).model.state_dict()

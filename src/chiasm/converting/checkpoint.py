@@ -120,7 +120,8 @@ def _find(path: Path) -> Path:
 
 
 def _read(path: Path) -> Mapping[Any, Any]:
-    with loading(str(path), "checkpoint"), warnings.catch_warnings():
+    advice = "(It may be cut short, or not a file of PyTorch weights.)"
+    with loading(str(path), "checkpoint", advice), warnings.catch_warnings():
         if path.suffix == ".safetensors":
             return load_file(path)
         warnings.simplefilter("ignore")  # About old pickle protocols, which the user cannot change.
