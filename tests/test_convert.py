@@ -234,7 +234,7 @@ def test_soho_with_its_resnet_answers_from_a_raw_photo(save, out, scenes):
     photo = next(scenes.questions.parent.glob("images/*"))
     assert run.predict(image=photo, text="dog?")["label"] in ANSWERS
 
-    pixels = np.random.default_rng(0).integers(0, 256, (192, 448, 3), np.uint8)
+    pixels = np.random.default_rng(0).integers(0, 256, (128, 832, 3), np.uint8)
     [cells] = run.extractor.extract([pixels])
     normed = (torch.tensor(pixels) - torch.tensor([123.675, 116.28, 103.53])) / torch.tensor(
         [58.395, 57.12, 57.375]

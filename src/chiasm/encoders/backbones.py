@@ -70,7 +70,8 @@ def pool_boxes(maps: Tensor, boxes: Sequence[Tensor], cells: int) -> Tensor:
 
     height, width = maps.shape[-2:]
     scale = torch.tensor([width, height, width, height])
-    on_map = [(fractions * scale).to(maps.device) for fractions in boxes]
+    # A cell that is a rounding error wider than its places would be sampled twice, and blurred.
+    on_map = [((fractions * scale * 1024).round() / 1024).to(maps.device) for fractions in boxes]
     return roi_align(maps, on_map, cells, aligned=True).flatten(1)
 
 

@@ -112,12 +112,19 @@ class BertBased(FusionModel):
 
     def embed_words(self, batch: Batch) -> Tokens:
         words = batch.words
+        positions, spans = positions_of(words.lengths), words.lengths
+        if (
+            batch.causal
+        ):  # Tags must not tell of the text: they count back from the limit, and are read apart.
+            owners = owners_of(words.lengths)
+            positions += words.segments * (self.architecture.max_text_tokens - words.lengths[owners])
+            spans = np.unique(2 * owners + words.segments, return_counts=True)[1]
         values = (
             self.look_up(self.words, words.ids)
-            + self.look_up(self.positions, positions_of(words.lengths))
+            + self.look_up(self.positions, positions)
             + self.look_up(self.segments, words.segments)
         )
-        return self.text_layers.over(Tokens(values, words.lengths), batch.causal)
+        return Tokens(self.text_layers.over(Tokens(values, spans), batch.causal).values, words.lengths)
 
     @abstractmethod
     def embed_visuals(self, visuals: Visuals) -> Tensor:

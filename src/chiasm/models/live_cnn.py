@@ -17,7 +17,7 @@ class LiveCnn(nn.Module):
     def __init__(self, shape: CnnShape) -> None:
         super().__init__()
         self.cnn, self.trains = Cnn(shape), True
-        self.rate_share = 1.0 if shape.name == RANDOM_CNN else 0.1
+        self.rate_share = 0.3 if shape.name == RANDOM_CNN else 0.1
         self.register_buffer("changed", torch.tensor(False))
 
     def forward(self, visuals: Visuals) -> Tensor:

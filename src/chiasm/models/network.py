@@ -93,7 +93,9 @@ class Network(nn.Module):
         self, head: Callable[[Encoded], Tensor], corpus: Corpus, pairs: Sequence[Pair]
     ) -> Tensor:
         """`read` in the order of `pairs`, wherever those of one photo lie."""
-        photos = corpus.first_rows_of_photos[corpus.photo_numbers].tolist()
+        first: dict[object, int] = {}  # Tags go with a photo, so rows that differ in them share nothing.
+        shown = zip(corpus.photo_numbers, (row.example.tags for row in corpus.rows), strict=True)
+        photos = [first.setdefault(each, row) for row, each in enumerate(shown)]
         order = sorted(range(len(pairs)), key=lambda place: photos[pairs[place].photo])
         # Rows with no photo have nothing to share, and keep to the usual batches.
         moved = (
