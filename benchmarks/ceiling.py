@@ -30,7 +30,13 @@ def measure(model: str, args: argparse.Namespace) -> dict[str, float]:
         if step >= args.warm_up:
             seconds.append(taken)
             flops.append(workload.step_flops(stepper, step))
-            rates.append([rate for name, rate in product_rates(machine).items() if name.startswith("matmul")])
+            rates.append(
+                [
+                    rate
+                    for name, rate in product_rates(machine, args.size).items()
+                    if name.startswith("matmul")
+                ]
+            )
     ceiling = np.mean(rates, 0).max()
     figures = {
         "seconds": np.mean(seconds),

@@ -142,14 +142,15 @@ def _peak_gigabytes() -> float:
     )
 
 
-def product_rates(machine: Hardware) -> dict[str, float]:
+def product_rates(machine: Hardware, size: str) -> dict[str, float]:
     """FLOP/s of large products: by `torch.matmul`, and by the kernel that our linear layers use."""
     scale = 1 if machine.device.type == "cpu" else 4
+    fewer = 16 if size == "tiny" else 1  # That size only shows that the benchmark runs.
     rates = {}
     for number, (rows, inner, columns) in enumerate(
         [(2048, 2048, 2048), (3200, 768, 3072), (3200, 3072, 768)]
     ):
-        left = torch.randn(scale * rows, scale * inner).to(machine.device, machine.dtype)
+        left = torch.randn(scale * rows // fewer, scale * inner).to(machine.device, machine.dtype)
         right = torch.randn(scale * columns, scale * inner).to(machine.device, machine.dtype)
         products = {
             "matmul": partial(torch.matmul, left, right.T),
@@ -176,7 +177,7 @@ def compare(args: argparse.Namespace, adaptive: bool) -> dict[str, float]:
             if adaptive:
                 turns["grouped"] = (peer, "grouped_step")
             done = {name: side.submit(_call, call, number).result() for name, (side, call) in turns.items()}
-            rounds.append(done | product_rates(hardware(args.device)))
+            rounds.append(done | product_rates(hardware(args.device), args.size))
             print({name: f"{value:.3g}" for name, value in done.items()}, file=sys.stderr)
         means = {name: float(np.mean([each[name] for each in rounds[WARM_UP:]])) for name in rounds[0]}
         peaks = {"ours_gb": ours.submit(_peak_gigabytes), "peer_gb": peer.submit(_peak_gigabytes)}
