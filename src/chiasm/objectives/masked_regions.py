@@ -55,9 +55,12 @@ class MaskedRegions(FusionObjective):
         visuals, scored = batch.visuals, batch.read_visuals
         if not self.needs_classes:
             return batch, Targets(visuals.features[visuals.picks[scored]], scored)
-        nothing = np.empty((0, fusion.architecture.region_classes), np.float16)
-        classes = np.concatenate([nothing, *(photo.classes for photo in visuals.photos)])
-        return batch, Targets(classes[visuals.picks[scored]], scored)
+        # Not every file of one detector's features holds its classes.
+        width = fusion.architecture.region_classes
+        rows = [row for photo in visuals.photos for row in photo.classes]
+        scored = scored[np.array([len(rows[pick]) == width for pick in visuals.picks[scored]], bool)]
+        classes = np.array([rows[pick] for pick in visuals.picks[scored]], np.float32)
+        return batch, Targets(classes.reshape(len(scored), width), scored)
 
     def choose(self, fusion: FusionModel, batch: Batch, corpus: Corpus, draws: np.ndarray) -> np.ndarray:
         return np.flatnonzero(maskable_regions(batch.visuals) & (draws < self.settings.mask_rate))
@@ -127,7 +130,7 @@ def _without(photo: Regions, hidden: np.ndarray) -> Regions:
         return replace(photo, pixels=pixels)
     if not photo.leads_with_whole:
         return photo
-    # Where the whole image is the mean of the regions, it becomes the mean of those in view.
-    features, parts, in_view = photo.features.copy(), photo.features[1:].astype(np.float32), ~hidden[1:]
-    features[0] += (in_view / max(in_view.sum(), 1) - 1 / len(parts)).astype(np.float32) @ parts
+    # The whole image shows the hidden regions too. It becomes the mean of those in view.
+    features, in_view = photo.features.copy(), photo.features[1:][~hidden[1:]]
+    features[0] = in_view.sum(0, np.float32) / max(len(in_view), 1)
     return replace(photo, features=features)
