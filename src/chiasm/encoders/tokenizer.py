@@ -2,6 +2,7 @@
 
 import json
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -17,7 +18,7 @@ from chiasm.files import write_json
 TOLERABLE_UNKNOWN_SHARE = 0.01
 
 _MOST_LEARNT_WORDS = 8000
-_FIRST_IDEOGRAPH = "\u2e80"
+_UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 _ALWAYS_KNOWN = string.ascii_lowercase + string.digits + string.punctuation
 
 
@@ -113,7 +114,7 @@ class Tokenizer:
         if (first, second) not in self._joined:
             left, both = self.decode([first]), self.decode([first, second])
             seam = both[len(left) - 1 : len(left) + 1]
-            self._joined[first, second] = len(seam) == 2 and seam.isalnum() and max(seam) < _FIRST_IDEOGRAPH
+            self._joined[first, second] = len(seam) == 2 and all(map(_spells_spaced_words, seam))
         return self._joined[first, second]
 
     def byte_share(self, texts: Sequence[str]) -> float:
@@ -132,6 +133,12 @@ class Tokenizer:
             if piece == self.special.unknown
         )
         return unknown / max(sum(len(text) - text.count(" ") for text in texts), 1)
+
+
+def _spells_spaced_words(character: str) -> bool:
+    """Marks count: they are the vowels of Indic scripts. Where no spaces part the words, pieces must do."""
+    name, category = unicodedata.name(character, ""), unicodedata.category(character)
+    return category[0] in "LMN" and not name.startswith(_UNSPACED_SCRIPTS)
 
 
 def framed_length(sentences: Sequence[np.ndarray]) -> int:
