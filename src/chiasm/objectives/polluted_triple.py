@@ -25,7 +25,9 @@ class PollutedTriple(Match):
         if draw < 0.25:
             return self.with_text_of(other, pair, corpus)
         tags = corpus.tags_of(Pair(other, other))
-        return replace(pair, tags=tags), _INTACT if tags == corpus.tags_of(pair) else _WRONG_TAGS
+        if set(tags.split()) == set(corpus.tags_of(pair).split()):  # Their order is only the detector's.
+            return pair, _INTACT
+        return replace(pair, tags=tags), _WRONG_TAGS
 
     def with_text_of(self, other: int, pair: Pair, corpus: Corpus) -> tuple[Pair, int]:
         return replace(pair, tags=corpus.rows[other].example.text), _WRONG_TAGS

@@ -54,10 +54,12 @@ def require_inputs(
         objective = OBJECTIVES[name]
         hides_regions = issubclass(objective, MaskedRegions | AlignedMasks | MaskedEntries)
         lacks = {
-            "more than one visual token, which --visuals pooled does not give": hides_regions and not regions,
+            "more than one visual token, unlike --visuals pooled or --max-regions 0": hides_regions
+            and not regions,
             f"a detector's classes, which these photos lack. Use {RegionFeatures.name}": not classes
             and getattr(objective, "needs_classes", False),
-            "tags, which this model does not read": objective.needs == "tags" and not tags,
+            "tags, from a `tags` column or a detector, and without --no-tags": objective.needs == "tags"
+            and not tags,
             "a dictionary, and --dictionary-size is 0": objective.needs == "a dictionary" and not dictionary,
         }
         if lacking := [what for what, is_lacking in lacks.items() if is_lacking]:

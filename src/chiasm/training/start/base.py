@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 
 from chiasm.config import Settings
+from chiasm.console import log
 from chiasm.data.rows import Row, distinct_pictures
 from chiasm.encoders.corpus import Corpus, sentences_of, spread, unknown_share
 from chiasm.encoders.extractor import Extractor, Regions
@@ -48,10 +49,12 @@ class Start(ABC):
         )
 
     def require_inputs(self, settings: Settings, classes: bool) -> None:
-        regions, dictionary = settings.visuals != "pooled", settings.dictionary_size != 0
-        names = settings.objectives or ()
         require_inputs(
-            names, regions=regions, classes=classes, tags=bool(settings.tags), dictionary=dictionary
+            settings.objectives or (),
+            regions=settings.visuals != "pooled",
+            classes=classes,
+            tags=bool(settings.tags),
+            dictionary=settings.dictionary_size != 0,
         )
 
     def head_shapes(self, task: Task) -> dict[str, HeadShape]:
@@ -87,9 +90,11 @@ class Start(ABC):
             if self.settings.frozen_share is not None:
                 raise SettingsError("--frozen-share is for a CNN that trains. Add --train-backbone.")
             settings = settings.model_copy(update={"frozen_share": None})
+        in_effect = _in_effect(settings, data.train, photos)
         if task is Pretraining:
-            settings = settings.with_defaults(objectives=model.objectives_for(architecture, settings))
-            self.require_inputs(settings, classes=architecture.region_classes > 0)
+            in_effect = in_effect.with_defaults(objectives=model.objectives_for(architecture, in_effect))
+            self.require_inputs(in_effect, classes=architecture.region_classes > 0)
+            settings = settings.with_defaults(objectives=in_effect.objectives)
             Pretraining.require_use(data.train, settings.objectives or ())
         labels = task.labels_in(data.train)
         chosen = task(settings, labels, model.offers)
@@ -116,6 +121,16 @@ class Start(ABC):
             network.body.space.fit(typical)
         self.start_heads(network, chosen, typical)
         return config, network, corpus
+
+
+def _in_effect(settings: Settings, rows: Sequence[Row], photos: Sequence[Regions]) -> Settings:
+    """The settings that say outright what these come to, by which to choose and check the objectives."""
+    changes: dict[str, object] = {"visuals": "pooled"} if settings.max_regions == 0 else {}
+    tagged = any(photo.tags for photo in photos) or any(row.example.tags for row in rows)
+    if settings.tags and photos and not tagged:
+        log.warning("The photos have no tags: there is no `tags` column, and no detector names objects.")
+        changes["tags"] = False
+    return settings.model_copy(update=changes)
 
 
 def texts_of(rows: Sequence[Row]) -> list[str]:

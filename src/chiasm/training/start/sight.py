@@ -69,7 +69,7 @@ class Sight:
         return {
             "feature_width": photos[0].features.shape[1] if photos else 1,
             "sub_cells": self._sub_cells if photos else 1,
-            "region_classes": classes.pop() if len(classes) == 1 else 0,
+            "region_classes": classes.pop() if len(classes) == 1 and self.settings.max_regions != 0 else 0,
             "cnn": self.cnn.shape if self.cnn and photos else None,
         }
 
@@ -114,5 +114,6 @@ def _raw(settings: Settings, model: type[BertBased]) -> Settings:
 
 
 def _refuse(settings: Settings, names: Sequence[str], subject: str) -> None:
-    if given := [name for name in names if getattr(settings, name) not in (None, False)]:
+    values = {name: getattr(settings, name) for name in names}
+    if given := [name for name, value in values.items() if value is not None and value is not False]:
         raise SettingsError(f"{subject} no use for {flag(given[0])}.")
