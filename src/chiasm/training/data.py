@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 from chiasm.config import Settings
@@ -35,7 +35,8 @@ class TrainingData:
     def left_out(self) -> list[str]:
         bad = [row.complaint for row in self.rows if row.fault]
         return bad + [
-            row.failing("its photo or group is also in val or test").complaint for row in self.overlapping
+            row.failing("its photo, text or group is also in val or test").complaint
+            for row in self.overlapping
         ]
 
     @property
@@ -112,7 +113,11 @@ def _read_tables(datasets: Sequence[Data], needs: Needs, settings: Settings) -> 
 
 def _read_one_sided(data: Data, needs: Needs, settings: Settings, error: MissingColumn) -> Rows:
     either = Needs(optional=(*needs.required, *needs.optional))
-    table = read_rows(data, either, settings.model_copy(update={"column": {}}), remembered=settings.column)
+    read = partial(read_rows, data, either, settings.model_copy(update={"column": {}}), settings.column)
+    try:
+        table = read(settings.group_by)
+    except MissingColumn:  # A corpus from elsewhere knows nothing of the pairs' groups.
+        table = read()
     if len(found := [role for role in needs.required if role in table.sources]) != 1:
         raise error
     log.warning(f"{table.name} is read as {found[0]}-only data, for training alone.")
@@ -126,8 +131,8 @@ def split_training_data(
     overlapping = [row for row in rows if row.split == OVERLAP]
     if overlapping:
         log.warning(
-            f"Left {len(overlapping):,} rows out of training because their photo or group is also in val or "
-            f"test, first {overlapping[0].place}. --allow-overlap keeps them."
+            f"Left {len(overlapping):,} rows out of training because their photo, text or group is also in "
+            f"val or test, first {overlapping[0].place}. --allow-overlap keeps them."
         )
     data = TrainingData(sources, [row for row in rows if row.split not in ("test", OVERLAP)], overlapping)
     task.check_rows(data.train, settings)
