@@ -11,12 +11,17 @@ from checkpoints import save_towers
 
 import chiasm
 from chiasm.cli import main
+from chiasm.data.rows import read_rows
 from chiasm.data.scenes import write_scenes
+from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.store import Store
+from chiasm.training.step import Stepper
 
 # Equalities are stated in fp32; tests of bf16 ask for it by name.
 EXACT = {"precision": "fp32", "device": "cpu"}
 TINY = {"size": "tiny", **EXACT}
 VISUALBERT = {"model": "visualbert", **TINY}
+BRIEF = {"steps": 2, "batch_size": 8, "validations": 1}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,6 +49,77 @@ def shared():
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     return write_scenes(tmp_path_factory.mktemp("scenes"), 60)
+
+
+@pytest.fixture(scope="session")
+def few_scenes(tmp_path_factory):
+    """The first of `scenes`, for trainings that need only run."""
+    return write_scenes(tmp_path_factory.mktemp("few_scenes"), 20)
+
+
+def table_for(task, scenes):
+    return scenes.questions if task == "classify" else scenes.captions
+
+
+def train(task, scenes, out, **settings):
+    verb = chiasm.pretrain if task == "pretrain" else chiasm.finetune
+    return verb(table_for(task, scenes), out=out, task=task, **TINY | settings)
+
+
+@pytest.fixture(scope="session")
+def trained(few_scenes, tmp_path_factory):
+    """A brief run of any model, trained once and opened anew for each test, which may then change it."""
+    paths = {}
+
+    def run(model, task="pretrain", hardware=EXACT, **settings):
+        if (key := repr((model, task, sorted(settings.items())))) not in paths:
+            out = tmp_path_factory.mktemp("trained")
+            with torch.enable_grad():
+                paths[key] = train(task, few_scenes, out, model=model, **BRIEF | settings).path
+        return chiasm.load(paths[key], **hardware)
+
+    return run
+
+
+def perturb(run, by=0.1):
+    """Barely trained, a model has layers that are still silent, and scores all pairs alike."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in run.model.parameters():
+        parameter.data += by * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+    return run
+
+
+def stepper_for(run, data, **changes):
+    """On all the rows of `data`. An objective whose head the run lacks gets a new one."""
+    settings, task, store = (
+        run.config.settings.model_copy(update=changes),
+        run.config.new_task(),
+        Store(run.extractor),
+    )
+    run.extractor.read_from(settings)
+    rows = read_rows(data, task.needs_with(bool(settings.tags)), settings).all
+    corpus = Corpus(store.fill(rows), run.tokenizer, store).extracted()
+    objectives = type(task)(settings, task.labels, task.offers).objectives()
+    torch.manual_seed(0)
+    for each in objectives:
+        if each.head not in run.model.heads:
+            run.model.heads[each.head] = each.new_head(run.model.body).to(run.hardware.device)
+    return Stepper(run.model, objectives, corpus, settings)
+
+
+def gradients_however_split(stepper, parts=3):
+    """The losses and gradients of one step, having checked that taking it in parts changes none."""
+    results = []
+    for count in (1, parts):
+        stepper.network.zero_grad()
+        stepper.settings = stepper.settings.model_copy(update={"accumulate": count})
+        losses = stepper.backward(7)
+        trainable = {name: p for name, p in stepper.network.named_parameters() if p.requires_grad}
+        # One part may run a layer on no rows, which gives zeros where the whole gives nothing.
+        found = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trainable.items()}
+        results.append({"losses": losses} | found)
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+    return results[0]
 
 
 def read_scene_rows(path):

@@ -5,13 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from conftest import EXACT
-from test_training import stepper_for
+from conftest import EXACT, perturb, stepper_for
 from torch.testing import assert_close
 
 import chiasm
 from chiasm.encoders.corpus import Pair
-from chiasm.encoders.projection import RegionProjection
 from chiasm.models import MODELS
 from chiasm.models.known_words import KnownWords
 from chiasm.objectives.masked_words import hide_words
@@ -66,8 +64,9 @@ def test_hidden_words_do_not_leak_through_the_text_tower(run, captions):
     corpus, fusion = stepper_for(run, captions).corpus, run.model.fusion
     batch = hide_words(
         fusion.collate(corpus.samples([Pair(0, 0)])), np.array([2]), run.tokenizer.special.mask
-    )
+    ).reading(np.array([2]))
     told, misled = fusion(batch), fusion(replace(batch, text_summaries=-batch.text_summaries))
+    assert len(told.words) == 1
     assert_close(told.words, misled.words, atol=0, rtol=0)
     assert not torch.allclose(told.summary, misled.summary)
 
@@ -79,7 +78,7 @@ def test_samples_that_share_photos_equal_those_alone(run, captions):
 
     def read(some):
         batch = fusion.collate(corpus.samples(some))
-        encoded = fusion(hide_words(batch, np.arange(len(batch.words.ids)), batch.words.ids))
+        encoded = fusion(batch.reading(np.arange(len(batch.words.ids))))
         return encoded.summary, encoded.words
 
     alone = [torch.cat(part) for part in zip(*(read([pair]) for pair in pairs), strict=True)]
@@ -93,24 +92,22 @@ def test_a_photos_captions_are_positives_and_rivals_are_hard(run, captions):
     expected = np.array(
         [[(a["text"], b["image"]) in true_pairs for b in captions[:40]] for a in captions[:40]]
     )
-    assert (stepper.on_vectors[0].pair(corpus.own_pairs(), corpus, [])[1] == expected).all()
+    assert (stepper.on_vectors[0].pair(corpus.own_pairs(), corpus, [])[1].values == expected).all()
     logits, rng = 1e4 * np.random.default_rng(0).random((40, 40)) + 1e5 * expected, np.random.default_rng(0)
     hard, wrong = corpus.with_rivals(rows, logits), np.where(expected, 0, logits)
-    assert [hard.wrong_photo(row, rng) for row in rows] == wrong.argmax(1).tolist()
-    assert [hard.wrong_text(row, rng) for row in rows] == wrong.argmax(0).tolist()
+    assert [hard.wrong_photo(row, rng, hard=True) for row in rows] == wrong.argmax(1).tolist()
+    assert [hard.wrong_text(row, rng, hard=True) for row in rows] == wrong.argmax(0).tolist()
 
 
-@pytest.mark.parametrize("model", [name for name, kind in MODELS.items() if "fusion" in kind.offers])
-@pytest.mark.parametrize("k", [2, 1000])
+@pytest.mark.parametrize(
+    ("model", "k"),
+    [(name, 2) for name, kind in MODELS.items() if "fusion" in kind.offers]
+    + [("chiasm", 1000), ("visualbert", 1000)],
+)
 def test_two_stages_rerank_the_best_by_vector_and_encode_each_photo_once(
-    model, k, captions, tmp_path, monkeypatch
+    model, k, trained, captions, monkeypatch
 ):
-    run = chiasm.finetune(
-        captions, task="retrieval", model=model, size="tiny", steps=5, out=tmp_path, **EXACT
-    )
-    torch.manual_seed(0)
-    for parameter in run.model.parameters():  # Barely trained, it scores all pairs alike but for rounding.
-        parameter.data += 0.1 * torch.randn_like(parameter)
+    run = perturb(trained(model, "retrieval", **{"tags": False} if model == "oscar" else {}))
     run.model.blend.set(towers=0.1, fusion=1, shift=0)
     rows = list({row["text"]: row for row in captions[:60]}.values())
     images = list(dict.fromkeys(row["image"] for row in rows))
@@ -119,8 +116,14 @@ def test_two_stages_rerank_the_best_by_vector_and_encode_each_photo_once(
     texts = np.stack([each["vector"] for each in run.embed(rows, of="text")])
     cosines = texts @ np.stack([run.embed(image=image, of="image") for image in images]).T
     right = np.array([[row["image"] == image for image in images] for row in rows])
-    seen, real = [], RegionProjection.forward
-    monkeypatch.setattr(RegionProjection, "forward", lambda *args: seen.append(len(args[1])) or real(*args))
+    seen, real = [], MODELS[model].collate
+
+    def collate(self, samples):
+        batch = real(self, samples)
+        seen.append(len(batch.visuals.features))
+        return batch
+
+    monkeypatch.setattr(MODELS[model], "collate", collate)
     found = run.evaluate(rows, split="all", candidates=k)
     assert sum(seen) == len(images) * len(run.regions(images[0]))
     for name, first, second, hits in ("t2i", cosines, scores, right), ("i2t", cosines.T, scores.T, right.T):

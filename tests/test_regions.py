@@ -7,14 +7,14 @@ import pytest
 import timm
 import torch
 import transformers
-from conftest import EXACT, VISUALBERT
+from conftest import EXACT, VISUALBERT, gradients_however_split, stepper_for
 from PIL import Image
 
 import chiasm
 from chiasm.config import HardwareSettings, TableSettings
 from chiasm.data.columns import Needs
 from chiasm.data.rows import read_rows
-from chiasm.encoders.backbones import pixel_backbone
+from chiasm.encoders.backbones import pool_boxes
 from chiasm.encoders.regions import GRID, PIXELS, RegionExtractor, RegionsConfig
 from chiasm.encoders.store import Store
 from chiasm.errors import RunError
@@ -88,7 +88,7 @@ def test_a_box_pools_what_lies_in_it():
     pixels = torch.zeros(1, 3, 32, 64)
     pixels[0, 0, :16, 32:] = 1  # Red, in the top right quarter.
     boxes = torch.tensor([[0.5, 0, 1, 0.5], [0, 0.5, 0.5, 1], [0, 0, 1, 1]])
-    assert pixel_backbone(pixels, [boxes]).view(3, 3, -1).mean(2)[:, 0].tolist() == [1, 0, 0.25]
+    assert pool_boxes(pixels, [boxes], 8).view(3, 3, -1).mean(2)[:, 0].tolist() == [1, 0, 0.25]
 
 
 @pytest.mark.parametrize("size", [(1, 1), (9000, 20), (20, 900), (640, 480)])
@@ -153,3 +153,14 @@ def test_a_model_of_the_wrong_kind_is_refused(backbone, scenes, tmp_path):
     with pytest.raises(RunError, match="Cannot load the detector"):
         chiasm.pretrain(scenes.captions, out=tmp_path / "run", detector=backbone, **VISUALBERT)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("model", ["vl-bert", "soho"])
+def test_a_pretrained_cnn_trains_but_for_its_norms_and_first_stage(model, backbone, trained, captions):
+    run = trained(model, backbone=backbone, train_backbone=True, image_size=128, frozen_share=0)
+    stepper, start = stepper_for(run, captions[:20:2]), run.extractor.new_cnn().state_dict()
+    gradients_however_split(stepper)
+    stepper(0, 1e-3)
+    moved = {name for name, now in run.model.body.cnn.cnn.state_dict().items() if not now.equal(start[name])}
+    assert "layers.layer4.0.conv1.weight" in moved
+    assert not [name for name in moved if ".bn" in name or name.startswith(("layers.conv1", "layers.layer1"))]

@@ -21,7 +21,7 @@ from chiasm.models.visualbert import VisualBert
 from chiasm.nn.blocks import StackShape
 from chiasm.nn.hardware import choose_hardware
 from chiasm.objectives import MaskedWords, Match
-from chiasm.objectives.masked_words import hide_words, word_logits
+from chiasm.objectives.word_head import word_logits
 
 SPECIAL = SpecialIds(start=2, end=3, mask=4, unknown=5)
 SIZES = {"vocab_size": 60, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -60,7 +60,7 @@ def mask_of(lengths):
 
 
 def reading_all(batch):
-    return hide_words(batch, np.arange(len(batch.words.ids)), batch.words.ids)
+    return batch.reading(np.arange(len(batch.words.ids)))
 
 
 def test_forward_equals_transformers(device):
@@ -79,11 +79,12 @@ def test_forward_equals_transformers(device):
         weights
         | ours.fusion.space.state_dict(prefix="space.")
         | {
-            "regions.appearance.weight": visual.visual_projection.weight[:, :20],
-            "regions.appearance.bias": visual.visual_projection.bias,
-            "regions.geometry.weight": visual.visual_projection.weight[:, 20:],
-            "regions.appearance.mean": torch.zeros(20),
-            "regions.appearance.scale": torch.ones(20),
+            "appearance.weight": visual.visual_projection.weight[:, :20],
+            "appearance.bias": visual.visual_projection.bias,
+            "geometry.weight": visual.visual_projection.weight[:, 20:],
+            "appearance.mean": torch.zeros(20),
+            "appearance.scale": torch.ones(20),
+            "appearance.deviation": torch.ones(()),
             "visual_position": visual.visual_position_embeddings.weight[0],
             "visual_segments.weight": visual.visual_token_type_embeddings.weight,
         }
@@ -107,7 +108,7 @@ def test_forward_equals_transformers(device):
     )
     encoded = ours(batch)
     expected_words = expected.prediction_logits[:, : words.lengths.max()][mask_of(words.lengths)]
-    assert_close(word_logits(ours, encoded).cpu(), expected_words, **TOLERANCE)
+    assert_close(word_logits(ours, encoded.words).cpu(), expected_words, **TOLERANCE)
     assert_close(ours.heads["match"](encoded).cpu(), expected.seq_relationship_logits, **TOLERANCE)
 
 
@@ -131,7 +132,7 @@ def test_any_bert_family_start_equals_its_source(tmp_path, family):
     assert bool(text.word_head) == (family != "electra")
     if text.word_head:
         ours.heads["masked-words"].load_state_dict(text.word_head)
-        assert_close(word_logits(ours, encoded), theirs(ids, mask.long())[0][mask], **TOLERANCE)
+        assert_close(word_logits(ours, encoded.words), theirs(ids, mask.long())[0][mask], **TOLERANCE)
 
 
 def test_a_checkpoint_without_a_word_head_gives_none(tmp_path):
