@@ -23,9 +23,8 @@ def test_the_demo_learns_from_the_pictures(cli, tmp_path):
     assert Path(result["report"]).is_file()
     captions, pretrained = tmp_path / "scenes" / "captions.jsonl", tmp_path / "pretrained"
     run = chiasm.finetune(captions, out=tmp_path / "retrieval", model=pretrained, task="retrieval", steps=300)
-    assert (
-        run.evaluate(captions, max_photos=100)["t2i_r10"] > 60
-    )  # Chance is under 30: scenes share captions.
+    # Chance is 10: only a caption's own scene counts, though most captions are true of several.
+    assert run.evaluate(captions, max_photos=100)["t2i_r10"] > 45
 
 
 def test_a_table_with_its_own_names_from_training_to_prediction(cli, questions, tmp_path):

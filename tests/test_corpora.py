@@ -210,7 +210,7 @@ NAMED = [
     ],
 )
 def test_stored_features_stand_in_for_photos(model, layout, objective, tmp_path):
-    stored = {"features": getattr(ff, f"write_{layout}")(tmp_path, PHOTOS)}
+    stored = {"features": getattr(ff, f"write_{layout}")(tmp_path, PHOTOS), "features_from": "mine"}
     first = chiasm.pretrain(NAMED, out=tmp_path / "first", model=model, **stored, **BRIEF, **TINY)
     assert objective in first.config.settings.objectives
     assert second_segment(first, NAMED[:1]) == " ".join(PHOTOS["0"].tags) * (model == "oscar")
@@ -226,6 +226,7 @@ def test_stored_features_stand_in_for_photos(model, layout, objective, tmp_path)
 
 def test_a_missing_key_and_a_damaged_record_cost_only_their_rows(tmp_path):
     stored = {"features": ff.write_mmf(tmp_path, {key: photo for key, photo in PHOTOS.items() if key != "4"})}
+    stored["features_from"] = "detectron"
     (damaged := stored["features"] / "7.npy").write_bytes(damaged.read_bytes()[:-9])
     findings = chiasm.check(NAMED, max_bad_fraction=0.1, steps=2, **stored, **VISUALBERT)
     assert len(findings.bad_rows) == 4 and (findings.photos, findings.estimate.cache_bytes) == (28, 0)
@@ -249,6 +250,9 @@ def test_a_model_takes_only_the_features_that_it_knows(trained, pairs, tmp_path)
         run.predict(NAMED, features=others)
     told = run.predict(NAMED, features=others, features_from="bottom-up")
     assert told == run.predict(NAMED, features=own)
+    with pytest.raises(chiasm.SettingsError, match="Say which with --features-from"):
+        chiasm.pretrain(NAMED, out=tmp_path / "unsure", features=others, **VISUALBERT)
+    assert run.embed(text="a red circle", of="text").any()
     with pytest.raises(chiasm.SettingsError, match="reads raw photos"):
         trained("visualbert").predict(NAMED, features=own)
     with pytest.raises(chiasm.SettingsError, match="chiasm has no use for --features"):
@@ -276,11 +280,31 @@ def test_a_photo_stored_without_classes_is_not_asked_for_them(tmp_path):
     features = ff.write_mmf(tmp_path, PHOTOS | {"0": bare["0"]})
     rows = [row | {"split": "val" if n < 8 else "train"} for n, row in enumerate(NAMED)]
     run = chiasm.pretrain(
-        rows, out=tmp_path / "run", model="vl-bert", features=features, mask_rate=0.9, **BRIEF, **TINY
+        rows,
+        out=tmp_path / "run",
+        model="vl-bert",
+        features=features,
+        features_from="detectron",
+        mask_rate=0.9,
+        **BRIEF,
+        **TINY,
     )
     assert run.metrics["validation"]["masked_region_distribution_loss"] == pytest.approx(
         np.log(1601), abs=0.3
     )
+
+
+def test_a_model_that_trained_on_stored_tags_takes_a_column_and_misses_them_aloud(tmp_path, messages):
+    tagged = {"features": ff.write_oscar(tmp_path, PHOTOS), "features_from": "bottom-up"}
+    run = chiasm.finetune(
+        NAMED, out=tmp_path / "run", task="retrieval", model="oscar", **tagged, **BRIEF, **TINY
+    )
+    bare, rows = ff.write_bottom_up(tmp_path, PHOTOS), NAMED[:1]
+    given = run.embed([rows[0] | {"tags": list(PHOTOS["0"].tags)}], features=bare)
+    assert given[0]["vector"] == pytest.approx(run.embed(rows, **tagged)[0]["vector"], abs=1e-5)
+    assert not any("have none" in line for line in messages)
+    run.predict(rows, features=bare)
+    assert "these photos have none" in messages[-1]
 
 
 def test_the_default_objectives_do_without_regions(trained):

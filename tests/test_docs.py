@@ -5,6 +5,10 @@ import shlex
 import shutil
 from pathlib import Path
 
+from chiasm.config import Settings, read_settings
+from chiasm.tasks.pretraining import require_fit
+from chiasm.training.verbs import task_for
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -22,6 +26,15 @@ def test_the_training_guide(cli, scenes, tmp_path, monkeypatch):
     assert Path("answers.csv").is_file()
     exec(block("python"), names := {})
     assert names["answer"]["label"] in names["run"].config.labels.names
+
+
+def test_every_recipe_has_valid_settings():
+    recipes = list((ROOT / "recipes").rglob("*.toml"))
+    assert recipes
+    for recipe in recipes:
+        settings = read_settings(Settings, {}, recipe)
+        require_fit(settings.objectives or (), settings.model)
+        assert task_for(settings).name == (settings.task or "pretrain")
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -288,10 +288,12 @@ def test_ambiguous_keys(tmp_path):
 def test_several_files(tmp_path):
     train = ff.write_oscar(tmp_path, PHOTOS)
     other = ff.random_photo(9)
-    files = FeatureFiles([train, ff.write_lxmert(tmp_path, {"7": other, "9": other})])
+    files = FeatureFiles([train, ff.write_lxmert(tmp_path, {"7": PHOTOS["7"], "9": other})])
     assert files.extractors == {"bottom-up"}
     assert_same(files["7"], PHOTOS["7"])
     assert_same(files["9"], other)
+    with pytest.raises(DataError, match="'7' is ambiguous"):
+        FeatureFiles([train, ff.write_bottom_up(tmp_path, {"7": other})])["7"]
     with pytest.raises(DataError, match=r"differ in width.*has 16.*has 8"):
         FeatureFiles([train, ff.write_bottom_up(tmp_path, {"9": ff.random_photo(9, width=8)})])
     with pytest.raises(DataError, match="different extractors"):

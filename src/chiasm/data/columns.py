@@ -41,6 +41,7 @@ class Needs:
     required: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     every_column: bool = False  # An optional role's cells may be empty, but its column may not be absent.
+    welcome: tuple[str, ...] = ()  # Read if there is such a column, whatever `every_column` says.
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def find_sources(
 ) -> dict[str, Source]:
     """`given` must fit the table. `remembered`, a run's own mapping, is used where it does."""
     sources = {}
-    for role in ("id", "split", *needs.required, *needs.optional):
+    for role in ("id", "split", *needs.required, *needs.optional, *needs.welcome):
         if given.get(role, remembered.get(role)) == "":  # `--column text=` switches a role off.
             continue
         candidates = [given[role]] if role in given else [remembered.get(role, role), role]

@@ -4,7 +4,7 @@ import hashlib
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -43,6 +43,15 @@ class Regions:
     def leads_with_whole(self) -> bool:
         """Whether the first token stands for the whole image."""
         return self.boxes[0].tolist() == WHOLE_IMAGE
+
+    def averaged(self, hidden: np.ndarray | None = None) -> "Regions":
+        """With the mean of the regions that are not `hidden` in place of the whole image."""
+        if not self.leads_with_whole or len(self.boxes) == 1:
+            return self
+        features = self.features.copy()
+        in_view = features[1:] if hidden is None else features[1:][~hidden[1:]]
+        features[0] = torch.from_numpy(in_view).sum(0, dtype=torch.float32).numpy() / max(len(in_view), 1)
+        return replace(self, features=features)
 
 
 def tag_bytes(tags: Iterable[str]) -> np.ndarray:

@@ -84,7 +84,11 @@ class StoredExtractor(Extractor):
             self._refuse_photos()
         stored, kept = self._files[photo_key(photo.name)], slice(self.config.max_regions)
         features, classes = stored.features[kept], stored.classes[kept]
-        boxes = np.zeros((len(features), 4), np.float32) if stored.boxes is None else stored.boxes[kept]
+        boxes = np.zeros((len(features), 4), np.float32)
+        if (
+            stored.boxes is not None and self.config.needs_boxes
+        ):  # Weights that never saw any would be random.
+            boxes = stored.boxes[kept]
         if self.config.whole_image:
             features = np.vstack([stored.features.mean(0), features])
             boxes, classes = (

@@ -30,6 +30,8 @@ class BertBased(FusionModel):
     offers = frozenset({"fusion", "visual states"})
     segment_count: ClassVar[int] = 2
     sees_whole_image: ClassVar[bool] = True  # as its first visual token
+    # That token is the mean of the others, as it must be whenever some of them are hidden.
+    averages_regions: ClassVar[bool] = False
     sub_cells: ClassVar[int] = 1  # as in `CnnShape`, for a grid
 
     space: BagSpace
@@ -100,7 +102,11 @@ class BertBased(FusionModel):
         words = collate_words(samples, shape.special, shape.max_text_tokens)
         if shape.asks:  # A text that was cut has lost its own.
             words.ids[np.cumsum(words.lengths) - 2] = shape.special.mask
-        return Batch(words, collate_visuals([sample.photos for sample in samples], shape.feature_width))
+        shown = [sample.photos for sample in samples]
+        if self.averages_regions and not self.cnn:
+            averaged = {photo: photo.averaged() for photo in {photo for photos in shown for photo in photos}}
+            shown = [tuple(averaged[photo] for photo in photos) for photos in shown]
+        return Batch(words, collate_visuals(shown, shape.feature_width))
 
     def asking(self, sentences: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
         """With a [MASK] for the answer as the last word."""

@@ -16,7 +16,8 @@ class LiveCnn(nn.Module):
 
     def __init__(self, shape: CnnShape) -> None:
         super().__init__()
-        self.cnn, self.trains = Cnn(shape), True
+        with torch.device("cpu"):  # Even when a run is being read: timm builds buffers that no file holds.
+            self.cnn, self.trains = Cnn(shape), True
         self.rate_share = 0.3 if shape.name == RANDOM_CNN else 0.1
         self.register_buffer("changed", torch.tensor(False))
 

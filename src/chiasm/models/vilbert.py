@@ -51,6 +51,7 @@ class Connection(nn.Module):
 class Vilbert(BertBased):
     default_objectives = ("masked-words", "masked-region-distribution", "match")
     own_settings = ("co_attention",)
+    averages_regions = True
 
     def __init__(self, architecture: Architecture) -> None:
         self.options = options = Options(**architecture.options)

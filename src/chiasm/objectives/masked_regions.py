@@ -128,9 +128,4 @@ def _without(photo: Regions, hidden: np.ndarray) -> Regions:
         for x1, y1, x2, y2 in np.rint(photo.boxes[hidden] * [width, height, width, height]).astype(int):
             pixels[y1:y2, x1:x2] = _BLANK
         return replace(photo, pixels=pixels)
-    if not photo.leads_with_whole:
-        return photo
-    # The whole image shows the hidden regions too. It becomes the mean of those in view.
-    features, in_view = photo.features.copy(), photo.features[1:][~hidden[1:]]
-    features[0] = in_view.sum(0, np.float32) / max(len(in_view), 1)
-    return replace(photo, features=features)
+    return photo.averaged(hidden)  # The whole image shows the hidden regions too.

@@ -133,6 +133,13 @@ class RunFolder:
         except SafetensorError as error:
             raise RunError(f"{self.weights} is damaged: {first_line(error)}") from None
 
+    def read_network(self, config: RunConfig, extractor: Extractor) -> Network:
+        weights = self.read_weights()
+        try:
+            return config.restore_network(weights, extractor)
+        except RuntimeError as error:
+            raise RunError(f"{self.weights} does not fit its config: {first_line(error)}") from error
+
     def write_weights(self, network: Network) -> None:
         write_tensors(self.weights, network.state_dict())
 

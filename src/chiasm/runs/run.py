@@ -26,7 +26,7 @@ from chiasm.data.tables import Data
 from chiasm.encoders.corpus import Corpus, spread
 from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import Tokenizer
-from chiasm.errors import DataError, RunError, SettingsError, first_line, listing, suggest
+from chiasm.errors import DataError, RunError, SettingsError, listing, suggest
 from chiasm.models import MODELS
 from chiasm.models.network import Network
 from chiasm.nn.hardware import choose_hardware
@@ -55,11 +55,7 @@ class Run:
     @cached_property
     def model(self) -> Network:
         """A plain `torch.nn.Module`, with the best checkpoint's weights."""
-        weights = self.folder.read_weights()
-        try:
-            return self.config.restore_network(weights, self.extractor).eval()
-        except RuntimeError as error:
-            raise RunError(f"{self.folder.weights} does not fit its config: {first_line(error)}") from error
+        return self.folder.read_network(self.config, self.extractor).eval()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -133,7 +129,6 @@ class Run:
         run, chosen = self._for(task or find_task(self.config.task).predicts_as, labels, data, reading)
         needs = run._needs(chosen, with_targets=False)
         if given:
-            needs = self._with_tags(needs) if tags is not None else needs
             corpus = run._extract([_one_row(given, needs, reading)], shared=False, fusion_only=True)[1]
             return chosen.predict(run.model, corpus)[0]
         rows, corpus, _ = run._extract(run._read(data, chosen, needs, reading, split or "all"), shared=True)
@@ -155,12 +150,13 @@ class Run:
 
         For `data`, a list with each row's `id` and `vector`, or its `error`.
         """
-        reading, given = self._reading(settings), _one_or_the_other(data, image=image, text=text, table=table)
-        needs, tags = embedding.needs_of(of), ("tags",) * (of == "joint")
+        reading = self._reading(settings, of_photos=of != "text")
+        needs, given = embedding.needs_of(of), _one_or_the_other(data, image=image, text=text, table=table)
         if "towers" not in MODELS[self.config.model].offers:  # It knows only what it was trained on.
             needs = Needs(
                 needs.required,
-                tuple(role for role in (*needs.optional, *tags) if role in self.config.sources),
+                tuple(role for role in needs.optional if role in self.config.sources),
+                welcome=("tags",) * (of == "joint" and self.extractor.gives_tags),
             )
         if given:
             rows = [_one_row(given, needs, reading)]
@@ -195,9 +191,10 @@ class Run:
     def _trained_inputs(self) -> set[str]:
         return self.folder.read_trained_inputs()
 
-    def _reading(self, given: Mapping[str, Any]) -> TableSettings:
+    def _reading(self, given: Mapping[str, Any], of_photos: bool = True) -> TableSettings:
         reading = read_settings(TableSettings, given).with_defaults(separator=self.config.settings.separator)
-        self.extractor.read_from(reading)
+        if of_photos:
+            self.extractor.read_from(reading)
         return reading
 
     def _for(
@@ -224,18 +221,13 @@ class Run:
             (*required, *(role for role in read if role in relied_on)),
             tuple(role for role in read if role not in relied_on),
             every_column=True,
+            welcome=("tags",) * self.extractor.gives_tags,
         )
-
-    def _with_tags(self, needs: Needs) -> Needs:
-        """A model that trained on its detector's tags takes a user's when they are asked for by name."""
-        adds = self.extractor.gives_tags and "tags" not in needs.optional
-        return replace(needs, optional=(*needs.optional, "tags")) if adds else needs
 
     def _read(
         self, data: Data, task: Task, needs: Needs, reading: TableSettings, split: str | None
     ) -> list[Row]:
         trained = self.config.settings
-        needs = self._with_tags(needs) if "tags" in reading.column else needs
         rows = read_rows(data, needs, reading, trained.column, narrow=partial(narrow_to_split, split)).all
 
         def as_trained() -> list[Row]:
@@ -267,6 +259,12 @@ class Run:
         if not shared and rows[0].fault:
             raise DataError(f"Cannot use the input: {rows[0].fault}.")
         corpus = Corpus(leave_out_bad(rows)[0], self.tokenizer, store).extracted()
+        if (
+            self.extractor.gives_tags
+            and any(corpus.digests)
+            and not any(map(corpus.tags_of, corpus.own_pairs()))
+        ):
+            log.warning("This model reads tags, and these photos have none. Give them in a `tags` column.")
         return rows, corpus, model.report_text_losses(corpus)
 
 
@@ -278,7 +276,7 @@ def _one_or_the_other(data: Data, **inputs: Any) -> dict[str, Any]:
 
 
 def _one_row(given: dict[str, Any], needs: Needs, reading: TableSettings) -> Row:
-    reads = [*needs.required, *needs.optional]
+    reads = list(dict.fromkeys([*needs.required, *needs.optional, *needs.welcome]))
     if unread := [role for role in given if role not in reads]:
         raise DataError(f"Cannot use the {unread[0]}: this reads only {' and '.join(reads)}.")
     if lacking := [role for role in needs.required if role not in given]:

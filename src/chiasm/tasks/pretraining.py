@@ -31,6 +31,10 @@ def check_objectives(names: Sequence[str]) -> None:
     kinds = Counter(OBJECTIVES[name].kind or name for name in names)
     if max(kinds.values()) > 1:
         raise SettingsError("Name each objective once, at most one kind of match, and one way to mask words.")
+    if AlignedMasks.name in names and RegionFeatures.name in names:
+        raise SettingsError(
+            f"{AlignedMasks.name} guesses the regions' features already. Leave {RegionFeatures.name} out."
+        )
     if WordPatchAlignment.name in names and not any(OBJECTIVES[name].head == Match.head for name in names):
         raise SettingsError(
             f"{WordPatchAlignment.name} needs the wrong pairs of match or hard-match. Add one."

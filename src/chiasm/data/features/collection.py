@@ -7,6 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from chiasm.data.features.keys import photo_key
 from chiasm.data.features.layouts import KNOWN_LAYOUTS, open_store
 from chiasm.data.features.records import Store, StoredPhoto, UnknownLayout, stamp
@@ -27,7 +29,7 @@ class _Place(NamedTuple):
 
 
 class FeatureFiles:
-    """Looks photos up by their `photo_key`, from any thread. Of keys spelled alike, the first counts."""
+    """Looks photos up by their `photo_key`, from any thread."""
 
     width: int
     has_boxes: bool
@@ -63,12 +65,13 @@ class FeatureFiles:
     def __getitem__(self, key: str) -> StoredPhoto:
         self.require(key)
         place = self._places[key]
-        if rival := self._rivals.get(key):
+        photo = place.read()
+        # Two datasets may each have a photo 42, while two splits of one may both hold the same.
+        if (rival := self._rivals.get(key)) and not np.array_equal(rival.read().features, photo.features):
             raise DataError(
                 f"{key!r} is ambiguous: it could be {place.key!r} in {place.path} "
                 f"or {rival.key!r} in {rival.path}"
             )
-        photo = place.read()
         if (width := photo.features.shape[1]) != self.width:
             raise DataError(
                 f"the features of {place.key!r} in {place.path} are {width} wide, "
@@ -83,7 +86,7 @@ class FeatureFiles:
         self._stamps |= {source: stamp(source) for source in store.sources}
         for key in store.keys:
             place, name = _Place(path, store, key), photo_key(key)
-            if self._places.setdefault(name, place).key != key:
+            if self._places.setdefault(name, place) is not place:
                 self._rivals.setdefault(name, place)
         errors = []
         for key in islice(store.keys, _RECORDS_TRIED):  # One bad record should not close off the rest.

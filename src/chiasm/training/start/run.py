@@ -9,6 +9,7 @@ from chiasm.console import log
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.extractor import Extractor, Regions
+from chiasm.encoders.stored import StoredConfig
 from chiasm.errors import DataError, SettingsError
 from chiasm.models import MODELS
 from chiasm.models.base import Architecture, Origin
@@ -22,7 +23,7 @@ from chiasm.objectives.word_head import WORD_HEAD
 from chiasm.runs.folder import RunFolder
 from chiasm.tasks.base import Task
 from chiasm.training.start.base import Start, refuse_foreign_text
-from chiasm.training.start.sight import SIGHT_SETTINGS, Sight
+from chiasm.training.start.sight import SIGHT_SETTINGS, Sight, class_count
 
 _OF_THE_EXTRACTOR = ("appearance.", "cnn.", "space.")
 
@@ -53,8 +54,14 @@ class FromRun(Start):
                 raise SettingsError(f"{self.model} cannot --adapt: its towers are part of it.")
             self.sight = Sight(self.settings, model)
             self.settings = self.sight.settings
+            if config.data_digest and bool(settings.features) != isinstance(config.extractor, StoredConfig):
+                log.warning(
+                    "Photos and stored features cannot be told to be the same, so rows that are held out now "
+                    f"may be ones that {settings.model} trained on. A `split` column keeps them apart."
+                )
         self.trained_inputs = self.parent.read_trained_inputs()
-        self.weights, self.tokenizer = self.parent.read_weights(), self.parent.read_tokenizer()
+        self.parent.read_weights()  # A fault in them should not wait for the extraction.
+        self.tokenizer = self.parent.read_tokenizer()
         refuse_foreign_text(self.tokenizer, rows, settings.model, "Start a new model, without --model.")
 
     @classmethod
@@ -78,8 +85,9 @@ class FromRun(Start):
             changes["asks"] = False
         if self.sight:
             changes |= self.sight.architecture(photos)
-        elif photos and any(photo.classes.shape[1] != before.region_classes for photo in photos):
-            changes["region_classes"] = 0  # Not every file of one detector's features holds its classes.
+        elif photos and "visual states" in self._offers:  # Not every file of features holds its classes.
+            classes = class_count(photos, self.settings)
+            changes["region_classes"] = classes if before.region_classes in (0, classes) else 0
         return before.model_copy(update=changes)
 
     def head_shapes(self, task: Task) -> dict[str, HeadShape]:
@@ -88,7 +96,7 @@ class FromRun(Start):
         }
 
     def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:
-        before, body = self.config.restore_network(self.weights, corpus.store.extractor), network.body
+        before, body = self.parent.read_network(self.config, corpus.store.extractor), network.body
         ours, dropped = body.state_dict(), _OF_THE_EXTRACTOR if self.sight else ()
         # A stage may have parts that the last had not, or lack some: SOHO's dictionary is for pre-training.
         theirs = {

@@ -43,6 +43,10 @@ class Sight:
         settings, whole = self.settings, self.model.sees_whole_image
         if settings.features:
             files = open_features(settings.features)
+            if len(files.extractors) > 1 and not settings.features_from:  # It could not refuse the other's.
+                raise SettingsError(
+                    f"These features may be from {maker_of(files, settings)}. Say which with --features-from."
+                )
             stored = StoredConfig(
                 made_by=maker_of(files, settings),
                 width=files.width,
@@ -65,11 +69,10 @@ class Sight:
 
     def architecture(self, photos: Sequence[Regions]) -> dict[str, Any]:
         """The fields of `Architecture` that follow from the extractor."""
-        classes = {photo.classes.shape[1] for photo in photos}
         return {
             "feature_width": photos[0].features.shape[1] if photos else 1,
             "sub_cells": self._sub_cells if photos else 1,
-            "region_classes": classes.pop() if len(classes) == 1 and self.settings.max_regions != 0 else 0,
+            "region_classes": class_count(photos, self.settings),
             "cnn": self.cnn.shape if self.cnn and photos else None,
         }
 
@@ -80,6 +83,12 @@ class Sight:
             if self.settings.visuals == "grid" and self.settings.backbone != PIXELS
             else 1
         )
+
+
+def class_count(photos: Sequence[Regions], settings: Settings) -> int:
+    """0 unless every photo has regions with a detector's classes."""
+    counts = {photo.classes.shape[1] for photo in photos}
+    return counts.pop() if len(counts) == 1 and settings.max_regions != 0 else 0
 
 
 def _stored(settings: Settings) -> Settings:
@@ -96,6 +105,10 @@ def _raw(settings: Settings, model: type[BertBased]) -> Settings:
     _refuse(settings, _UNUSED[visuals], f"--visuals {visuals} has")
     least = settings.min_regions or 0
     most = max(_MAX_REGIONS, least) if settings.max_regions is None else settings.max_regions
+    if settings.min_regions == 0 < most and not model.sees_whole_image:
+        raise SettingsError(
+            f"--min-regions must be at least 1 for {settings.model}, which has no whole-image token."
+        )
     if least > most:
         raise SettingsError("--min-regions cannot be above --max-regions.")
     defaults = {
