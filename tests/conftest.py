@@ -17,6 +17,11 @@ from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
 from chiasm.training.step import Stepper
 
+# Tiny models leave a second thread idle, so the workers divide the cores between them.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
 # Equalities are stated in fp32; tests of bf16 ask for it by name.
 EXACT = {"precision": "fp32", "device": "cpu"}
 TINY = {"size": "tiny", **EXACT}
