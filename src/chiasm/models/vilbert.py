@@ -153,6 +153,6 @@ def _schedule(written: list[str] | None, layers: int) -> list[tuple[int, int]]:
         if rising and schedule[-1][0] < layers and schedule[-1][1] < 48:
             return schedule
     raise SettingsError(
-        f"--co-attention takes rising text layers from 0 to {layers - 1}, as in {layers // 2},{layers - 1}; "
+        f"--co-attention takes rising text layers from 0 to {layers - 1}, as in 0,{layers - 1}; "
         "or pairs of a text layer and a visual one, as in 0:0,1:2."
     )
