@@ -16,7 +16,7 @@ from chiasm.nn.packing import starts_of
 from chiasm.nn.ridge import ridge
 
 _MOST_PHOTOS = 20_000
-_ALIGNED_LENGTH = 1.3
+ALIGNED_LENGTH = 1.3
 
 
 @torch.no_grad()
@@ -30,7 +30,7 @@ def align(appearance: StandardisedLinear, captions: Corpus, word_table: Tensor) 
     features = (features - appearance.mean) * appearance.scale
     weight = ridge(features, directions)[: appearance.out_features]
     if (length := (features @ weight.T).norm(dim=1).mean()) > 0:
-        appearance.weight[: len(weight)] = weight * _ALIGNED_LENGTH * word_table.norm(dim=1).mean() / length
+        appearance.weight[: len(weight)] = weight * ALIGNED_LENGTH * word_table.norm(dim=1).mean() / length
 
 
 def caption_directions(corpus: Corpus, word_table: Tensor) -> tuple[Tensor, Tensor]:

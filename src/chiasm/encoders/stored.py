@@ -85,9 +85,8 @@ class StoredExtractor(Extractor):
         stored, kept = self._files[photo_key(photo.name)], slice(self.config.max_regions)
         features, classes = stored.features[kept], stored.classes[kept]
         boxes = np.zeros((len(features), 4), np.float32)
-        if (
-            stored.boxes is not None and self.config.needs_boxes
-        ):  # Weights that never saw any would be random.
+        # Weights that never saw a box would make noise of one.
+        if stored.boxes is not None and self.config.needs_boxes:
             boxes = stored.boxes[kept]
         if self.config.whole_image:
             features = np.vstack([stored.features.mean(0), features])

@@ -50,9 +50,8 @@ class Visuals:
 class Batch:
     words: Words
     visuals: Visuals
-    read_words: np.ndarray = field(
-        default_factory=_none
-    )  # ascending indices of those whose states are wanted
+    # Ascending indices of those whose final states are wanted.
+    read_words: np.ndarray = field(default_factory=_none)
     read_visuals: np.ndarray = field(default_factory=_none)  # likewise, into `visuals.picks`
     # [B, W], zeros for a sample with no text: how a frozen tower sums each text up, hidden words and all.
     text_summaries: np.ndarray | None = None

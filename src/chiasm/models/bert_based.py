@@ -119,9 +119,8 @@ class BertBased(FusionModel):
     def embed_words(self, batch: Batch) -> Tokens:
         words = batch.words
         positions, spans = positions_of(words.lengths), words.lengths
-        if (
-            batch.causal
-        ):  # Tags must not tell of the text: they count back from the limit, and are read apart.
+        if batch.causal:
+            # Tags must not tell of the text: they count back from the limit, and are read apart.
             owners = owners_of(words.lengths)
             positions += words.segments * (self.architecture.max_text_tokens - words.lengths[owners])
             spans = np.unique(2 * owners + words.segments, return_counts=True)[1]
@@ -160,11 +159,8 @@ class BertBased(FusionModel):
     def look_up(self, table: nn.Embedding, numbers: np.ndarray) -> Tensor:
         return table(to_device(numbers, self.device))
 
-    def drop(self, values: Tensor) -> Tensor:
-        return dropout(values, self.architecture.dropout * self.training)
-
     def normed(self, tokens: Tokens, norm: nn.Module) -> Tokens:
-        return Tokens(self.drop(norm(tokens.values)), tokens.lengths)
+        return Tokens(dropout(norm(tokens.values), self.architecture.dropout * self.training), tokens.lengths)
 
     def one_stream(self, batch: Batch, words: Tokens, visuals: Tokens, *others: Tokens) -> Encoded:
         """Each sample's normed tokens through the layers together."""
@@ -175,7 +171,8 @@ class BertBased(FusionModel):
             is_causal[word_rows[batch.words.segments == 0]] = True
             order = np.lexsort((is_causal, owners_of(lengths)))
             values = values.index_select(0, to_device(order, device))
-            word_rows, visual_rows = (np.argsort(order)[rows] for rows in (word_rows, visual_rows))
+            moved_to = np.argsort(order)
+            word_rows, visual_rows = moved_to[word_rows], moved_to[visual_rows]
             plan = AttentionPlan.prefix(
                 lengths, np.add.reduceat(~is_causal, starts_of(lengths), dtype=int), device
             )

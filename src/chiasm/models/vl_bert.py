@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from chiasm.config import Settings
+from chiasm.encoders.alignment import ALIGNED_LENGTH
 from chiasm.encoders.projection import StandardisedLinear
 from chiasm.models.base import Architecture, Origin
 from chiasm.models.batch import Batch, Encoded, Visuals
@@ -51,7 +52,9 @@ class VlBert(BertBased):
         super().start_from(origin)
         # As published, both gains start at 0, and the model is blind until they have grown.
         self.text_look_norm.weight.zero_()
-        self.region_look_norm.weight.fill_(0 if origin.plain else 1.3 * float(self.words.weight.std()))
+        self.region_look_norm.weight.fill_(
+            0 if origin.plain else ALIGNED_LENGTH * float(self.words.weight.std())
+        )
         if origin.weights and not origin.plain:
             self.segments.weight[2] = self.segments.weight[0]
             self.image_token.zero_()
@@ -64,7 +67,7 @@ class VlBert(BertBased):
             self.geometry.fit(box_waves(boxes).numpy())
         if origin.aligned:  # The norm removes the lift, so the fitted map passes the ReLU whole.
             self.geometry.weight.mul_(0.25)
-            self.appearance.bias.fill_(_HEADROOM * 1.3 * float(self.words.weight.std()))
+            self.appearance.bias.fill_(_HEADROOM * ALIGNED_LENGTH * float(self.words.weight.std()))
 
     def asking(self, sentences: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
         return *sentences, np.array([self.architecture.special.mask])

@@ -44,6 +44,7 @@ class Objective(ABC):
     # A training takes one objective of each kind: two would corrupt the same thing.
     kind: ClassVar[str | None] = None
     learns_from: ClassVar[str | None] = None  # "text" or "image", if rows with only that are of use to it
+    needs_classes: ClassVar[bool] = False  # a detector's, for each region
 
     def __init__(self, settings: TrainingSettings, labels: LabelSet) -> None:
         self.settings, self.labels = settings, labels

@@ -252,9 +252,11 @@ class Run:
 
         An input given on its own is not `shared`: it is not written to the cache.
         """
-        model, store = self.model, self._store(rows, shared)
+        model = self.model
         if fusion_only and model.body.runs_own_cnn:
             store = Store(self.extractor.without_backbone(), shared=False)
+        else:
+            store = self._store(rows, shared)
         rows = store.fill(rows)
         if not shared and rows[0].fault:
             raise DataError(f"Cannot use the input: {rows[0].fault}.")
@@ -294,7 +296,7 @@ def _heading(row: Row) -> dict[str, str]:
 def _skip_unknowable(task: Task, corpus: Corpus, region_classes: int) -> None:
     """Not every file of one detector's features holds its classes."""
     names = task.settings.objectives or []
-    by_class = [name for name in names if getattr(OBJECTIVES[name], "needs_classes", False)]
+    by_class = [name for name in names if OBJECTIVES[name].needs_classes]
     if by_class and task.name == Pretraining.name:
         some = spread([digest for digests in corpus.digests for digest in digests], _PHOTOS_TO_CHECK)
         if any(corpus.store.photo(digest).classes.shape[1] != region_classes for digest in some):

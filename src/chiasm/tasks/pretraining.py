@@ -61,7 +61,7 @@ def require_inputs(
             "more than one visual token, unlike --visuals pooled or --max-regions 0": hides_regions
             and not regions,
             f"a detector's classes, which these photos lack. Use {RegionFeatures.name}": not classes
-            and getattr(objective, "needs_classes", False),
+            and objective.needs_classes,
             "tags, from a `tags` column or a detector, and without --no-tags": objective.needs == "tags"
             and not tags,
             "a dictionary, and --dictionary-size is 0": objective.needs == "a dictionary" and not dictionary,

@@ -91,9 +91,8 @@ class FromRun(Start):
         return before.model_copy(update=changes)
 
     def head_shapes(self, task: Task) -> dict[str, HeadShape]:
-        return {
-            name: shape for name, shape in self.config.head_shapes.items() if name in self._kept_heads(task)
-        }
+        kept = self._kept_heads(task)
+        return {name: shape for name, shape in self.config.head_shapes.items() if name in kept}
 
     def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:
         before, body = self.parent.read_network(self.config, corpus.store.extractor), network.body
@@ -122,8 +121,9 @@ class FromRun(Start):
             network.blend.load_state_dict(before.blend.state_dict())
 
     def start_heads(self, network: Network, task: Task, corpus: Corpus) -> None:
+        kept = self._kept_heads(task)
         for objective in task.objectives():
-            if objective.head not in self._kept_heads(task):
+            if objective.head not in kept:
                 objective.start_head(network, corpus, {})
 
     @property
@@ -138,7 +138,6 @@ class FromRun(Start):
             for each in task.objectives()
             if each.head in self.config.heads
             and (same_labels or not isinstance(each, SummaryLabels | VectorLabels))
-            and not (
-                self.sight and isinstance(each, MaskedRegions)
-            )  # Those guess the old extractor's output.
+            # Those guess the old extractor's output.
+            and not (self.sight and isinstance(each, MaskedRegions))
         }
