@@ -1,41 +1,71 @@
-"""Importers: a public dataset, as it is shipped, to rows. One file for each."""
+"""Importers: a public dataset, as it is shipped, to rows. One file for each family."""
 
 import os
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 from chiasm.config import PathLike
 from chiasm.console import log
-from chiasm.data.formats import flickr8k
+from chiasm.data.formats import flickr8k, m5product
+from chiasm.data.formats.reading import Row
 from chiasm.data.output import check_output, write_rows
-from chiasm.errors import DataError, SettingsError, suggest
+from chiasm.errors import DataError, SettingsError, listing, suggest
 
-# (source, folder of photos if given) -> rows whose `image` is a Path
-Importer = Callable[[Path, Path | None], list[dict[str, Any]]]
+# (source, folder of photos if given) -> rows
+Importer = Callable[[Path, Path | None], list[Row]]
 
-FORMATS: dict[str, Importer] = {"flickr8k": flickr8k.read}
+FORMATS: dict[str, Importer] = {"flickr8k": flickr8k.read, "m5product": m5product.read}
+
+_PATH_COLUMNS = ("image", "video", "audio", "graph")
 
 
 def import_dataset(format: str, source: PathLike, output: PathLike, images: PathLike | None = None) -> int:
     """Write a public dataset as rows for `pretrain` and `finetune`. Returns how many."""
     if format not in FORMATS:
         raise SettingsError(f"Unknown format {format!r}. {suggest(format, FORMATS)}")
-    source, output = Path(source), Path(output)
+    source, output = _absolute(source), Path(output)
     check_output(output, source)
-    for path in (source, images):
-        if path is not None and not Path(path).exists():
-            raise DataError(f"There is no file or folder at {path}.")
-    rows = FORMATS[format](source, None if images is None else Path(images))
-    folder = output.parent.resolve()
-    write_rows(output, [row | {"image": _portable(row["image"], folder)} for row in rows])
+    if not source.exists():
+        raise DataError(f"There is no file or folder at {source}.")
+    # Flickr8k has no evaluator or leaderboard for the name to select.
+    benchmark = {} if format == "flickr8k" else {"benchmark": format}
+    rows = [
+        {name: cell for name, cell in row.items() if cell is not None} | benchmark
+        for row in FORMATS[format](source, None if images is None else _absolute(images))
+    ]
+    if not rows:
+        raise DataError(f"{source} holds no {format} examples.")
+    for column in _PATH_COLUMNS:
+        _make_portable(rows, column, _absolute(output).parent)
+    write_rows(output, rows)
     splits = Counter(row["split"] for row in rows)
     log.info(f"Wrote {len(rows):,} rows to {output} ({', '.join(f'{n:,} {s}' for s, n in splits.items())}).")
     return len(rows)
 
 
-def _portable(photo: Path, folder: Path) -> str:
-    """Relative when the photo lies under the table's folder, so that the two can move together."""
-    photo = Path(os.path.abspath(photo))  # noqa: PTH100 (`resolve` would ask the disk for every row)
-    return (photo.relative_to(folder) if photo.is_relative_to(folder) else photo).as_posix()
+def _absolute(path: PathLike) -> Path:
+    """Links are kept: a linked annotation file belongs with the photos beside the link."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def _make_portable(rows: list[Row], column: str, folder: Path) -> None:
+    """Relative when a file lies under the table's folder, so that the two can move together."""
+    absent = []
+
+    @cache
+    def written(path: Path) -> str:
+        if not os.path.exists(path):  # noqa: PTH110 (`Path.exists` raises on a name that is too long)
+            absent.append(str(path))
+        return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
+
+    for row in rows:
+        if cell := row.get(column):
+            row[column] = list(map(written, cell)) if isinstance(cell, list) else written(cell)
+    if absent:
+        advice = " If the photos lie elsewhere, name their folder with --images." * (column == "image")
+        log.warning(
+            f"{len(absent):,} of {written.cache_info().currsize:,} {column} files are absent: "
+            f"{listing(absent, 1)}. Their rows are written all the same.{advice}"
+        )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from chiasm.console import log
+from chiasm.data.formats.finding import names_in
 from chiasm.data.tables import read_text
 from chiasm.errors import DataError, listing
 
@@ -30,7 +31,7 @@ def read(source: Path, images: Path | None) -> list[dict[str, Any]]:
         for split, file in _LISTS.items()
         for name in read_text(_find([file], near, " It belongs beside the captions or the photos.")).split()
     }
-    present = {path.name for path in images.iterdir()}
+    present = names_in(images)
     rows, unlisted, absent = [], set(), set()
     for number, line in enumerate(read_text(captions).split("\n"), 1):
         if not line.strip():
