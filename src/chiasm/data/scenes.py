@@ -60,21 +60,28 @@ def invent_scene(rng: np.random.Generator) -> list[Thing]:
 
 def draw_scene(things: list[Thing], rng: np.random.Generator) -> Image.Image:
     image = Image.new("RGB", (SIDE, SIDE), tuple(rng.integers(235, 256, 3).tolist()))
-    pen = ImageDraw.Draw(image)
     for thing in things:
-        fill, (x1, y1, x2, y2) = COLOURS[thing.colour], thing.box
-        x2, y2 = x2 - 1, y2 - 1  # Pillow draws the last pixel too.
-        x, y, arm = (x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 6
-        if thing.shape == "circle":
-            pen.ellipse((x1, y1, x2, y2), fill)
-        elif thing.shape == "square":
-            pen.rectangle((x1, y1, x2, y2), fill)
-        elif thing.shape == "triangle":
-            pen.polygon([(x, y1), (x2, y2), (x1, y2)], fill)
-        else:
-            pen.rectangle((x1, y - arm, x2, y + arm), fill)
-            pen.rectangle((x - arm, y1, x + arm, y2), fill)
+        draw_shape(image, thing.colour, thing.shape, thing.box)
     return image
+
+
+def draw_shape(image: Image.Image, colour: str, shape: str, box: tuple[int, int, int, int]) -> None:
+    pen, fill, (x1, y1, x2, y2) = ImageDraw.Draw(image), COLOURS[colour], box
+    x2, y2 = x2 - 1, y2 - 1  # Pillow draws the last pixel too.
+    x, y, arm = (x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 6
+    if shape == "circle":
+        pen.ellipse((x1, y1, x2, y2), fill)
+    elif shape == "square":
+        pen.rectangle((x1, y1, x2, y2), fill)
+    elif shape == "triangle":
+        pen.polygon([(x, y1), (x2, y2), (x1, y2)], fill)
+    else:
+        pen.rectangle((x1, y - arm, x2, y + arm), fill)
+        pen.rectangle((x - arm, y1, x + arm, y2), fill)
+
+
+def split_of(number: int) -> str:
+    return {8: "val", 9: "test"}.get(number % 10, "train")
 
 
 def captions_for(things: list[Thing]) -> list[str]:
@@ -106,7 +113,7 @@ def write_scenes(folder: Path, count: int, seed: int = 0) -> SceneFiles:
         draw_scene(things, rng).save(folder / image)
         shared = {
             "image": image,
-            "split": {8: "val", 9: "test"}.get(number % 10, "train"),
+            "split": split_of(number),
             "boxes": [list(thing.box) for thing in things],
             "tags": [thing.name for thing in things],
         }
