@@ -1,4 +1,4 @@
-"""Recall at K as image-text papers report it: the share of queries with any right answer in the top K."""
+"""Scores of rankings. Recall at K is the share of queries with any right answer in the top K."""
 
 import numpy as np
 
@@ -14,3 +14,25 @@ def first_hit_ranks(scores: np.ndarray, relevant: np.ndarray) -> np.ndarray:
 
 def recalls(ranks: np.ndarray, prefix: str) -> dict[str, float]:
     return {f"{prefix}_r{k}": 100 * float(np.mean(ranks < k)) for k in (1, 5, 10)}
+
+
+def precisions(
+    relevant: np.ndarray, class_sizes: np.ndarray, lengths: np.ndarray | None = None
+) -> dict[str, float]:
+    """mAP and precision at K as M5Product reports them, from [queries, ranks] with each query itself removed.
+
+    K is cut to the list's length, and to the size of the query's class. That size counts the query, so a
+    perfect ranking of a small class misses 100. AP is a mean over the hits found, not over all there are.
+    """
+    relevant = relevant[:, :10]
+    ranks = np.arange(1, relevant.shape[1] + 1)
+    most = np.minimum(class_sizes, len(ranks) if lengths is None else np.minimum(lengths, len(ranks)))
+    maps, precs = {}, {}
+    for k in (1, 5, 10):
+        cut = np.minimum(most, k)
+        hits = relevant & (ranks <= cut[:, None])
+        found = hits.sum(1)
+        average = (hits * hits.cumsum(1) / ranks).sum(1) / np.maximum(found, 1)
+        maps[f"map_at_{k}"] = 100 * float(average.mean())
+        precs[f"prec_at_{k}"] = 100 * float(np.mean(found / np.maximum(cut, 1)))
+    return maps | precs
