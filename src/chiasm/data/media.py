@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 from array import array
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ _OPTIONS = {
 }
 # Formats in which a seek lands on or before the packet asked for. In the rest, we read on without decoding.
 _SEEKABLE = frozenset({"mov", "matroska", "avi"})
-# Formats that store frames in decoding order, and not when each is shown. FFmpeg makes their times up.
+# Formats that store frames in decoding order, and not when each is shown. FFmpeg makes their times up,
+# so we count frames instead. After a jump into an open group, the count can be a few frames out.
 _UNTIMED = frozenset({"avi", "asf", "h264", "hevc"})
 _MAX_REORDER = 16  # How many packets late a frame can be, in H.264 and HEVC.
 _JUST_AHEAD = 64  # Packets that are passed over sooner than a seek is made.
@@ -108,7 +110,7 @@ def samples(media: Media, rate: int, seconds: float) -> np.ndarray:
 
 
 @contextmanager
-def _reading(media: Media) -> Iterator[io.BytesIO | io.BufferedReader]:
+def _reading(media: Media) -> Iterator[io.BytesIO | io.FileIO]:
     """Whatever goes wrong inside is reported with the file's name."""
     try:
         if isinstance(media, Path):
@@ -116,7 +118,8 @@ def _reading(media: Media) -> Iterator[io.BytesIO | io.BufferedReader]:
                 raise DataError(f"there is no file at {media}")
             if media.stat().st_size > MAX_FILE_BYTES:
                 raise DataError(f"{media} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
-        with media.open("rb") if isinstance(media, Path) else io.BytesIO(media) as file:
+        with io.FileIO(media) if isinstance(media, Path) else io.BytesIO(media) as file:
+            file.name = ""  # Or FFmpeg would guess the format from it, and copies of a file could differ.
             yield file
     except DataError:
         raise
@@ -139,6 +142,8 @@ def _opened(media: Media) -> Iterator[InputContainer]:
         except av.FFmpegError:
             raise ValueError("it is not a video or sound in a known format, or it is damaged") from None
         with container:
+            if not container.streams:  # Not to be taken for a silent video.
+                raise ValueError("it has no tracks, so it is empty or damaged")
             yield container
 
 
@@ -188,7 +193,6 @@ def _decoded(stream: Any, packets: Iterable[Packet]) -> Iterator[Any]:
     for packet in chain(packets, [None]):  # None draws out the frames that the decoder holds back.
         with suppress(av.InvalidDataError):
             yield from stream.codec_context.decode(packet)
-    stream.codec_context.flush_buffers()
 
 
 @dataclass
@@ -268,11 +272,13 @@ class _Timeline:
                 time, offset = self.places[np.searchsorted(self.keys, run.start)].tolist()
                 container.seek(time, stream=stream)
                 packets, at = _from_offset(_packets(container, stream), offset), run.start
-            yield run, islice(packets, run.start - at, run.stop - at)
+            yield run, (part := islice(packets, run.start - at, run.stop - at))
+            deque(part, 0)  # The decoder may not have needed them all.
             at = run.stop
 
     def decode(self, stream: Any, run: _Run, packets: Iterator[Packet]) -> Iterator[tuple[int, VideoFrame]]:
         """Frames in the order shown, with their ranks."""
+        stream.codec_context.flush_buffers()
         if self.format in _UNTIMED:
             return enumerate(_decoded(stream, packets), run.start)
         return ((frame.pts, frame) for frame in _decoded(stream, self._ranked(packets, run.start)))
@@ -291,11 +297,13 @@ def _pick(decoded: Iterator[tuple[int, VideoFrame]], ranks: list[int]) -> Iterat
     """Where a packet gave no frame, the next frame stands in, or else the last."""
     left, frame, used = sorted(ranks, reverse=True), None, False
     for rank, frame in decoded:
-        used = bool(left) and left[-1] <= rank
+        used = left[-1] <= rank
         while left and left[-1] <= rank:
             left.pop()
             yield frame
-    if left and frame is not None and not used:
+        if not left:
+            return
+    if frame is not None and not used:
         yield frame
 
 
