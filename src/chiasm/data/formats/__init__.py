@@ -2,21 +2,60 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
 from chiasm.config import PathLike
 from chiasm.console import log
-from chiasm.data.formats import flickr8k, m5product
+from chiasm.data.formats import (
+    coco,
+    entities,
+    flickr8k,
+    gqa,
+    img2dataset,
+    karpathy,
+    kvqa,
+    m5product,
+    nlvr,
+    r2r,
+    refcoco,
+    snli_ve,
+    vcr,
+    visdial,
+    visual_genome,
+    vqa,
+    vrd,
+)
 from chiasm.data.formats.reading import Row
 from chiasm.data.output import check_output, write_rows
 from chiasm.errors import DataError, SettingsError, listing, suggest
 
 # (source, folder of photos if given) -> rows
-Importer = Callable[[Path, Path | None], list[Row]]
+Importer = Callable[[Path, Path | None], Iterable[Row]]
 
-FORMATS: dict[str, Importer] = {"flickr8k": flickr8k.read, "m5product": m5product.read}
+FORMATS: dict[str, Importer] = {
+    "coco": coco.read,
+    "conceptual-captions": img2dataset.read,
+    "flickr30k-entities": entities.read,
+    "flickr8k": flickr8k.read,
+    "gqa": gqa.read,
+    "karpathy": karpathy.read,
+    "kvqa": kvqa.read,
+    "m5product": m5product.read,
+    "nlvr": nlvr.read_nlvr,
+    "nlvr2": nlvr.read_nlvr2,
+    "okvqa": vqa.read_okvqa,
+    "r2r": r2r.read,
+    "refcoco": refcoco.read,
+    "sbu": img2dataset.read,
+    "snli-ve": snli_ve.read,
+    "vcr": vcr.read,
+    "visdial": visdial.read,
+    "visual-genome": visual_genome.read,
+    "vqa": vqa.read_vqa,
+    "vrd": vrd.read,
+}
 
 _PATH_COLUMNS = ("image", "video", "audio", "graph")
 
@@ -37,6 +76,8 @@ def import_dataset(format: str, source: PathLike, output: PathLike, images: Path
     ]
     if not rows:
         raise DataError(f"{source} holds no {format} examples.")
+    if repeated := [id for id, count in Counter(row["id"] for row in rows).items() if count > 1]:
+        log.warning(f"{len(repeated):,} ids occur more than once in {source}: {listing(repeated, 3)}.")
     for column in _PATH_COLUMNS:
         _make_portable(rows, column, _absolute(output).parent)
     write_rows(output, rows)

@@ -1,18 +1,18 @@
 """M5Product (Dong et al., 2022): products with a title, a table, a photo, a video and its sound."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import AliasChoices, Field
 
 from chiasm.console import log
 from chiasm.data import photos
-from chiasm.data.formats.finding import annotation_files, names_in
+from chiasm.data.formats.finding import annotation_files, names_in, refuse_several
 from chiasm.data.formats.reading import Record, Row, load, read_json, read_words
-from chiasm.errors import DataError, listing
+from chiasm.data.formats.subsets import splits_from_lists
 
-_SPLIT_LIST = re.compile(r"(.*_)?(?P<split>train|val|test)(_ids?)?(_list)?\.(txt|json)")
+_SPLIT_LIST = re.compile(r"(.*_)?(train|val|test)(_ids?)?(_list)?\.(txt|json)")
 # In order of preference.
 _SUFFIXES = {
     "video": (".mp4", ".mov", ".mkv", ".webm", ".avi", ".flv", ".npy"),
@@ -33,11 +33,8 @@ class _ListedProduct(_Product):
 
 
 def read(source: Path, images: Path | None) -> list[Row]:
-    file, *others = annotation_files(source, "*id_label.json")
-    if others:
-        names = listing(path.name for path in (file, *others))
-        raise DataError(f"{source} has several label files: {names}. Name one as the source.")
-    products, root = _products(file), file.parent
+    refuse_several(source, files := annotation_files(source, "*id_label.json"))
+    products, root = _products(files[0]), files[0].parent
     beside = sorted(names_in(root))
     media = {"image": _by_id([images or root / "images"], sorted(photos.SUFFIXES))} | {
         column: _by_id([root / name for name in beside if column in name.lower()], suffixes)
@@ -45,12 +42,13 @@ def read(source: Path, images: Path | None) -> list[Row]:
     }
     if images and not media["image"]:  # The name alone finds a product's stored region features.
         media["image"] = {id: images / f"{id}.jpg" for id in products}
-    split_of = _splits(root, beside, products)
-    found = (f"{len(files.keys() & products.keys()):,} with {column}" for column, files in media.items())
+    lists = {root / name: _ids(root / name) for name in beside if _SPLIT_LIST.fullmatch(name)}
+    split_of = splits_from_lists(lists, products) if lists else {}
+    found = (f"{len(paths.keys() & products.keys()):,} with {column}" for column, paths in media.items())
     log.info(f"{len(products):,} products: {', '.join(found)}.")
     return [
         {"id": id, "text": product.title or None, "table": product.pv or None, "label": product.label}
-        | {column: files.get(id) for column, files in media.items()}
+        | {column: paths.get(id) for column, paths in media.items()}
         | {"split": split_of.get(id, "train")}
         for id, product in products.items()
     ]
@@ -69,13 +67,5 @@ def _by_id(folders: Iterable[Path], suffixes: Iterable[str]) -> dict[str, Path]:
     return {path.stem: path for path in sorted(files, key=lambda path: -rank[path.suffix.lower()])}
 
 
-def _splits(root: Path, names: Iterable[str], products: Collection[str]) -> dict[str, str]:
-    split_of: dict[str, str] = {}
-    for match in filter(None, map(_SPLIT_LIST.fullmatch, names)):
-        path, split = root / match[0], match["split"]
-        for id in map(str, read_words(path) if path.suffix == ".txt" else load(path, list[str | int])):
-            if split_of.setdefault(id, split) != split:
-                raise DataError(f"{path}: product {id} is also in a {split_of[id]} list.")
-    if split_of and (unlisted := [id for id in products if id not in split_of]):
-        log.warning(f"{len(unlisted):,} products are in no split list, so in train: {listing(unlisted, 3)}.")
-    return split_of
+def _ids(file: Path) -> list[str]:
+    return read_words(file) if file.suffix == ".txt" else list(map(str, load(file, list[str | int])))

@@ -1,6 +1,8 @@
 """Annotation files to checked records. Whatever is wrong is told with its file, record and cause."""
 
-import pickle
+import csv
+import unicodedata
+import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -41,7 +43,7 @@ def blaming(file: object, record: str = "") -> Iterator[None]:
         raise DataError(f"{place}: {cause[0].lower()}{cause[1:]}.") from None
     except OSError as error:
         raise DataError(f"Cannot read {place}: {error.strerror or first_line(error)}.") from None
-    except (ValueError, EOFError, SyntaxError, pickle.UnpicklingError, zlib.error) as error:
+    except (ValueError, SyntaxError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{place}: {first_line(error).rstrip('.')}.") from None
 
 
@@ -75,6 +77,17 @@ def load_lines(path: Path, layout: type[T]) -> Iterator[tuple[str, T]]:
                 yield place, record
 
 
+def load_csv(path: Path, layout: type[T]) -> Iterator[tuple[str, T]]:
+    """An empty cell counts as a missing field."""
+    with blaming(path), path.open(encoding="utf-8-sig", newline="") as lines:
+        for cells in (reader := csv.DictReader(lines)):
+            with blaming(path, place := f"line {reader.line_num}"):
+                if None in cells:
+                    raise ValueError("it has more cells than the header")
+                record = checked({name: cell for name, cell in cells.items() if cell}, layout)
+            yield place, record
+
+
 def _parse(content: bytes) -> Any:
     try:
         return from_json(content.removeprefix(_BYTE_ORDER_MARK))
@@ -92,3 +105,8 @@ def pick(items: Sequence[T] | Mapping[Any, T], key: Any, what: str) -> T:
     if not (key in items if isinstance(items, Mapping) else 0 <= key < len(items)):
         raise ValueError(f"there is no {what} {key}")
     return items[key]
+
+
+def tidy(text: str) -> str:
+    """As the table reader will leave it, so that positions in it stay true."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
