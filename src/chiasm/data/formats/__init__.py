@@ -1,8 +1,10 @@
 """Importers: a public dataset, as it is shipped, to rows. One file for each family."""
 
+import gc
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -60,6 +62,19 @@ FORMATS: dict[str, Importer] = {
 _PATH_COLUMNS = ("image", "video", "audio", "graph")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records hold no cycles, and searching millions of them for some takes 40% of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def import_dataset(format: str, source: PathLike, output: PathLike, images: PathLike | None = None) -> int:
     """Write a public dataset as rows for `pretrain` and `finetune`. Returns how many."""
     if format not in FORMATS:
