@@ -102,7 +102,7 @@ def stepper_for(run, data, **changes):
         Store(run.extractor),
     )
     run.extractor.read_from(settings)
-    rows = read_rows(data, task.needs_with(bool(settings.tags)), settings).all
+    rows = read_rows(data, task.needs_for(run.config.offers), settings).all
     corpus = Corpus(store.fill(rows), run.tokenizer, store).extracted()
     objectives = type(task)(settings, task.labels, task.offers).objectives()
     torch.manual_seed(0)

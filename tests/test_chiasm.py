@@ -74,7 +74,13 @@ def test_hidden_words_do_not_leak_through_the_text_tower(run, captions):
 def test_samples_that_share_photos_equal_those_alone(run, captions):
     rows = [*captions[:12], captions[0] | {"image": [captions[0]["image"], captions[11]["image"]]}]
     corpus, fusion = stepper_for(run, rows).corpus, run.model.fusion
-    pairs = [Pair(0, 11), Pair(5, 0), Pair(3, 12), Pair(7, 7, hidden="image"), Pair(9, 11, hidden="text")]
+    pairs = [
+        Pair(0, 11),
+        Pair(5, 0),
+        Pair(3, 12),
+        Pair(7, 7, hidden=("image",)),
+        Pair(9, 11, hidden=("text", "table")),
+    ]
 
     def read(some):
         batch = fusion.collate(corpus.samples(some))

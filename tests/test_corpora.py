@@ -153,7 +153,7 @@ def test_tags_come_from_the_column_or_the_detector_or_nowhere(trained, captions)
         == second_segment(run, only(rows[1:], "image", "text"))
         == detected
     )
-    assert second_segment(run, rows, Pair(0, 0, hidden="image")) == ""
+    assert second_segment(run, rows, Pair(0, 0, hidden=("image",))) == ""
     without = trained("oscar", tags=False)
     assert second_segment(without, rows) == "" and "tags" not in without.config.sources
     assert without.config.settings.objectives == ["masked-words", "match"]

@@ -30,9 +30,9 @@ def test_any_right_item_is_a_hit():
     relevant = np.array([[1, 1, 0, 0], [0, 1, 1, 0]], bool)
     ranks = first_hit_ranks(scores, relevant)
     assert ranks.tolist() == [0, 2]
-    assert recalls(ranks, "t2i") == {"t2i_r1": 50, "t2i_r5": 100, "t2i_r10": 100}
+    assert recalls(ranks, "t2i_") == {"t2i_r1": 50, "t2i_r5": 100, "t2i_r10": 100}
 
 
 @pytest.mark.parametrize("value", [0.0, np.nan])
 def test_a_model_that_cannot_tell_scores_nothing(value):
-    assert recalls(first_hit_ranks(np.full((20, 20), value), np.eye(20, dtype=bool)), "t")["t_r10"] == 0
+    assert recalls(first_hit_ranks(np.full((20, 20), value), np.eye(20, dtype=bool)), "t_")["t_r10"] == 0

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from chiasm.data.formats import import_dataset
     from chiasm.runs.run import Run
     from chiasm.runs.verbs import embed, evaluate, load, predict
+    from chiasm.scoring import score
     from chiasm.tour import demo
     from chiasm.training.verbs import finetune, pretrain
 
@@ -32,6 +33,7 @@ __all__ = [
     "load",
     "predict",
     "pretrain",
+    "score",
 ]
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -49,6 +51,7 @@ _HOMES = {
     "load": "runs.verbs",
     "predict": "runs.verbs",
     "pretrain": "training.verbs",
+    "score": "scoring",
 }
 
 

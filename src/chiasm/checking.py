@@ -10,17 +10,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from chiasm.config import PathLike, Settings, read_settings
+import numpy as np
+
+from chiasm.config import CLIP_ROLES, MODALITIES, PathLike, Settings, read_settings
 from chiasm.console import progress
 from chiasm.data import photos
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.features import open_features, photo_key
-from chiasm.data.rows import Picture, distinct_pictures, read_rows, refuse_if_too_bad, with_photo_faults
+from chiasm.data.rows import (
+    Picture,
+    Row,
+    distinct_clips,
+    distinct_pictures,
+    read_rows,
+    refuse_if_too_bad,
+    with_photo_faults,
+)
 from chiasm.data.splits import assign_splits
 from chiasm.data.tables import Data
+from chiasm.encoders.clips import ClipStore, rules_for
 from chiasm.encoders.corpus import Corpus, spread
+from chiasm.encoders.regions import RegionExtractor, RegionsConfig
 from chiasm.encoders.store import Store
 from chiasm.errors import DataError, RunError
+from chiasm.models.base import Branch
 from chiasm.nn.hardware import choose_hardware
 from chiasm.tasks.base import Task
 from chiasm.training.data import TrainingData, split_training_data
@@ -29,7 +42,8 @@ from chiasm.training.start import start_kind
 from chiasm.training.step import Stepper
 from chiasm.training.verbs import task_for
 
-_ROWS_TO_TIME = 48
+_ROWS_TO_TIME, _CLIPS_TO_TIME = 48, 6
+_LEAST_IMAGE_SIZE = 32
 
 _T = TypeVar("_T")
 
@@ -43,6 +57,7 @@ class Estimate:
     cut_rows: int
     photos_to_extract: int
     texts_to_extract: int
+    clips_to_extract: int
     extraction_seconds: float
     cache_bytes: int
     run_bytes: int  # at its largest, with a checkpoint
@@ -69,13 +84,15 @@ class Findings:
 def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, **settings: Any) -> Findings:
     """Read `data` as training would, decoding every photo. Without a `task`, its columns suggest one."""
     chosen = read_settings(Settings, settings, config)
-    tags = start_kind(chosen).reads_tags(chosen)
-    needs = task_for(chosen).needs_with(tags) if chosen.task else Needs(optional=(*INPUT_ROLES, "label"))
+    offers = start_kind(chosen).offers(chosen)
+    inputs = MODALITIES if "modalities" in offers else INPUT_ROLES
+    needs = task_for(chosen, offers).needs_for(offers) if chosen.task else Needs(optional=(*inputs, "label"))
     table = read_rows(data, needs, chosen, group_by=chosen.group_by)
-    if not chosen.task and (name := _likely_task(table.sources)):
+    if not chosen.task and (name := _likely_task(table.sources, offers)):
         chosen = chosen.model_copy(update={"task": name})
-        table = read_rows(data, task_for(chosen).needs_with(tags), chosen, group_by=chosen.group_by)
+        table = read_rows(data, task_for(chosen, offers).needs_for(offers), chosen, group_by=chosen.group_by)
     rows = with_photo_faults(table.all, _undecodable(distinct_pictures(table.all), chosen))
+    rows = _with_clip_faults(rows, chosen)
     good = [row for row in rows if not row.fault]
     findings = Findings(
         data=table.name,
@@ -94,22 +111,19 @@ def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, 
         refuse_if_too_bad([row for row in rows if row.split != "test"], chosen.max_bad_fraction)
         splits = Counter(row.split for row in assign_splits(rows, chosen) if not row.fault)
         findings = replace(findings, splits=dict(splits))
-        training = split_training_data(rows, table.sources, task_for(chosen), chosen)
-        return (
-            replace(findings, estimate=_estimate(training, task_for(chosen), chosen))
-            if estimate
-            else findings
-        )
+        task = task_for(chosen, offers)
+        training = split_training_data(rows, table.sources, task, chosen)
+        return replace(findings, estimate=_estimate(training, task, chosen)) if estimate else findings
     except DataError as error:
         return replace(findings, obstacle=str(error))
     except RunError as error:  # Being offline is no reason to withhold the rest.
         return replace(findings, no_estimate=str(error))
 
 
-def _likely_task(sources: dict[str, str]) -> str | None:
+def _likely_task(sources: dict[str, str], offers: frozenset[Branch]) -> str | None:
     if "label" in sources:
         return "classify"
-    return "pretrain" if "image" in sources and "text" in sources else None
+    return "pretrain" if "modalities" in offers or ("image" in sources and "text" in sources) else None
 
 
 def _undecodable(pictures: Sequence[Picture], settings: Settings) -> dict[str, str]:
@@ -134,10 +148,20 @@ def _undecodable(pictures: Sequence[Picture], settings: Settings) -> dict[str, s
     return faults
 
 
+def _with_clip_faults(rows: list[Row], settings: Settings) -> list[Row]:
+    """Through the real store, but with thumbnails for the frames' features, which need no network."""
+    config = RegionsConfig(image_size=_LEAST_IMAGE_SIZE, clips=rules_for(settings, rows))
+    with tempfile.TemporaryDirectory() as scratch:
+        extractor = RegionExtractor(config, Path(scratch), choose_hardware(settings))
+        return ClipStore(extractor, shared=True).fill(rows) if distinct_clips(rows) else rows
+
+
 def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estimate:
     hardware = choose_hardware(settings)
     start = start_kind(settings)(settings, data.train)
     few = [*spread(data.train, _ROWS_TO_TIME), max(data.train, key=lambda row: len(row.labels))]
+    for role in CLIP_ROLES:  # However rare, as they cost the most.
+        few += [row for row in data.train if role in row.example.modalities][:_CLIPS_TO_TIME]
     with tempfile.TemporaryDirectory() as scratch:
         memory = Store(start.extractor(Path(scratch, "extractor"), hardware), shared=False)
         memory.extractor.read_from(settings)
@@ -145,7 +169,15 @@ def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estim
         extractor_bytes = sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file())
         photos_absent = len(cache.absent(data.rows))
         texts_absent = len(cache.absent_texts(everything.texts_to_extract()))
-        photo_seconds, photo_bytes = _cost(memory.fill, few, memory.photos)
+        photo_seconds, photo_bytes = _cost(memory.fill_photos, few, memory.photos)
+        clips_absent, clip_costs = Counter(clip.role for clip in cache.clips.absent(data.rows)), np.zeros(2)
+        for role, shelf in memory.clips.shelves.items():
+            alone = [
+                replace(row, example=row.example.only([role]))
+                for row in few
+                if role in row.example.modalities
+            ]
+            clip_costs += clips_absent[role] * np.array(_cost(memory.clips.fill, alone, shelf))
         texts = Corpus(few, start.tokenizer, memory).texts_to_extract()
         text_seconds, text_bytes = _cost(memory.fill_texts, texts, memory.texts)
         config, network, corpus = start.build(task, replace(data, rows=few), memory)
@@ -160,8 +192,9 @@ def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estim
         cut_rows=len(network.body.cut_rows(Corpus(data.train, start.tokenizer, memory))),
         photos_to_extract=photos_absent,
         texts_to_extract=texts_absent,
-        extraction_seconds=photos_absent * photo_seconds + texts_absent * text_seconds,
-        cache_bytes=round(photos_absent * photo_bytes + texts_absent * text_bytes),
+        clips_to_extract=clips_absent.total(),
+        extraction_seconds=photos_absent * photo_seconds + texts_absent * text_seconds + float(clip_costs[0]),
+        cache_bytes=round(photos_absent * photo_bytes + texts_absent * text_bytes + clip_costs[1]),
         # The best weights, and a checkpoint of the latest with Adam's two moments.
         run_bytes=extractor_bytes + 4 * sum(parameter.nbytes for parameter in network.parameters()),
         steps=steps,

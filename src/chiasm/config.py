@@ -15,6 +15,8 @@ Size = Literal["tiny", "small", "base", "large"]
 VisualKind = Literal["regions", "grid", "patches", "pooled"]
 
 DEFAULT_CANDIDATES = 16
+CLIP_ROLES = ("video", "audio")
+MODALITIES = ("text", "table", "image", *CLIP_ROLES)
 
 
 def _path_as_text(value: Any) -> Any:
@@ -45,6 +47,9 @@ def _as_paths(value: Any) -> Any:
 
 Source = Annotated[str, BeforeValidator(_path_as_text)]
 Names = Annotated[list[str], BeforeValidator(as_names)]
+Subset = Annotated[
+    list[Literal["text", "table", "image", "video", "audio"]], BeforeValidator(as_names), Field(min_length=1)
+]
 Paths = Annotated[list[str], BeforeValidator(_as_paths)]
 Weights = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(as_names)]
 Columns = Annotated[dict[str, str], BeforeValidator(_as_mapping)]
@@ -100,7 +105,7 @@ class ModelSettings(_Group):
 
     model: Source = Field(
         "chiasm",
-        description="chiasm, siglip, visualbert, vl-bert, vilbert, oscar, soho; or a run or a hub id.",
+        description="chiasm, siglip, visualbert, vl-bert, vilbert, oscar, soho, scale; or a run or a hub id.",
     )
     size: Size | None = Field(None, description="tiny (no download), small (the default), base or large.")
     towers: Source | None = Field(
@@ -121,14 +126,21 @@ class ModelSettings(_Group):
     min_regions: int | None = Field(None, ge=0, description="Detections kept however unsure (10).")
     max_regions: int | None = Field(None, ge=0, description="Most detections kept for a photo (36).")
     max_text_tokens: int | None = Field(None, ge=8, description="Longer text is cut to this length (128).")
-    text_layers: int | None = Field(None, ge=0, le=48, description="Layers over the words before fusion (0).")
-    visual_layers: int | None = Field(None, ge=0, le=48, description="Likewise, over the visual tokens (0).")
+    text_layers: int | None = Field(None, ge=0, le=48, description="Layers over the words before fusion.")
+    visual_layers: int | None = Field(
+        None, ge=0, le=48, description="Likewise over the visual tokens; for scale, over each other modality."
+    )
     co_attention: Names | None = Field(
         None, description="vilbert: the text layers before which the streams meet, as 3,4,5 (the top half)."
     )
     tags: bool | None = Field(None, description="oscar: read object tags, as it does by default.")
     dictionary_size: int | None = Field(
         None, ge=0, le=65536, description="soho: entries of the visual dictionary; 0 for none."
+    )
+    joint_layers: int | None = Field(None, ge=1, le=48, description="scale: layers of the joint transformer.")
+    frames: int | None = Field(None, ge=1, le=256, description="scale: frames sampled from a video (12).")
+    audio_seconds: float | None = Field(
+        None, ge=0.5, le=120, description="scale: how much of a sound is heard, from its start (12)."
     )
 
 
@@ -153,6 +165,14 @@ class TrainingSettings(_Group):
     )
     candidates: int = Field(
         DEFAULT_CANDIDATES, ge=1, description="Best matches by vector that the fusion layers rank again."
+    )
+    query: Subset | None = Field(None, description="The modalities to retrieve by, as text,table.")
+    gallery: Subset | None = Field(None, description="The modalities of the items to be retrieved, as image.")
+    missing: Literal["skip", "zeros"] | None = Field(
+        None, description="scale: skip a modality that a row lacks (the default), or fill it with zeros."
+    )
+    modality_weights: Literal["harmonised", "uniform"] | None = Field(
+        None, description="scale: weigh contrasts and masked tasks as harmonised (the default) or uniform."
     )
     plain_start: bool = Field(False, description="Start new layers at random, as published, not fitted.")
     epochs: float | None = Field(None, gt=0, description="Passes over the data (5; more for small tables).")

@@ -33,6 +33,11 @@ Labels = Annotated[
 OneImage = Annotated[list[str] | None, Option(help="One input's photo, in place of DATA. May repeat.")]
 OneText = Annotated[str | None, Option(help="One input's text, in place of DATA.")]
 OneTable = Annotated[list[str] | None, Option(help="One input's field, as brand=Acme. May repeat.")]
+OneVideo = Annotated[str | None, Option(help="scale: one input's video.")]
+OneAudio = Annotated[str | None, Option(help="scale: one input's sound. The default is the video's.")]
+Query = Annotated[str | None, Option(help="The modalities to retrieve or cluster by, as text,table.")]
+Gallery = Annotated[str | None, Option(help="The modalities of the items to retrieve. Default: the query's.")]
+Clusters = Annotated[int | None, Option(help="How many to make. `evaluate` defaults to one for each label.")]
 AnySplit = Annotated[str | None, Option(help="train, val or test. The default is all rows.")]
 Output = Annotated[
     Path | None, Option("--output", "-o", help="Write a .parquet, .jsonl, .json, .csv or .tsv file.")
@@ -41,7 +46,9 @@ Out = Annotated[Path, Option("--out", help="The run folder to make.")]
 Recipe = Annotated[Path | None, Option("--config", help="A TOML file of settings. Flags win over it.")]
 Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out, if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in --out.")]
-TaskName = Annotated[str | None, Option(help="The default is what the run was trained for.")]
+TaskName = Annotated[
+    str | None, Option(help="The default is what the run was trained for. Any run can cluster.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
 
@@ -88,7 +95,7 @@ def check(
 
 @app.command("import")
 def import_dataset(
-    format: Annotated[str, Argument(help="The dataset's name: flickr8k.")],
+    format: Annotated[str, Argument(help="The dataset's name, such as flickr8k, m5product or vqa.")],
     source: Annotated[Path, Argument(help="Its folder or annotation file, as it is shipped.")],
     output: Annotated[Path, Option("--output", "-o", help="The rows to write, such as rows.jsonl.")],
     images: Annotated[Path | None, Option(help="The photos' folder, if it lies elsewhere.")] = None,
@@ -98,8 +105,20 @@ def import_dataset(
 
 
 @app.command()
+def score(
+    benchmark: Annotated[str, Argument(help="The benchmark's name, such as vqa, nlvr2 or m5product.")],
+    predictions: Annotated[Path, Argument(help="In its official submission format.")],
+    references: Annotated[Path, Argument(help="Its annotation file, as it is shipped.")],
+    json: Json = False,
+) -> None:
+    """Score a file of predictions by a benchmark's official metric, with no model."""
+    scores = chiasm.score(benchmark, predictions, references)
+    printing.as_json(scores) if json else printing.scores(scores)
+
+
+@app.command()
 def convert(
-    family: Annotated[str, Argument(help="visualbert, vl-bert, vilbert, oscar, vinvl or soho.")],
+    family: Annotated[str, Argument(help="visualbert, vl-bert, vilbert, oscar, vinvl, soho or scale.")],
     checkpoint: Annotated[Path, Argument(help="The official checkpoint's file, or its folder.")],
     out: Out,
     task: Annotated[
@@ -175,6 +194,9 @@ def evaluate(
         int | None,
         Option(help="Best matches by vector that the fusion layers rank again. Default: the run's."),
     ] = None,
+    query: Query = None,
+    gallery: Gallery = None,
+    clusters: Clusters = None,
     labels: Labels = None,
     score_unknown_labels: Annotated[
         bool, Option("--score-unknown-labels", help="Count a label that the run lacks as wrong, and go on.")
@@ -190,6 +212,9 @@ def evaluate(
         split=split,
         max_photos=max_photos,
         candidates=candidates,
+        query=query,
+        gallery=gallery,
+        clusters=clusters,
         labels=as_names(labels),
         score_unknown_labels=score_unknown_labels,
         **settings,
@@ -205,8 +230,13 @@ def predict(
     image: OneImage = None,
     text: OneText = None,
     table: OneTable = None,
+    video: OneVideo = None,
+    audio: OneAudio = None,
     tags: Annotated[list[str] | None, Option(help="oscar: what the one photo shows, as dog,ball.")] = None,
     task: TaskName = None,
+    query: Query = None,
+    gallery: Gallery = None,
+    clusters: Clusters = None,
     labels: Labels = None,
     split: AnySplit = None,
     output: Output = None,
@@ -214,7 +244,8 @@ def predict(
     **settings: Any,
 ) -> None:
     """Answer for one input, or for every row of DATA."""
-    one = _one_input(image, text, table) | {"tags": as_names(tags)}
+    one = _one_input(image, text, table, video, audio) | {"tags": as_names(tags)}
+    settings |= {"query": query, "gallery": gallery, "clusters": clusters}
     with _writing(output, data) as rows:
         answer = chiasm.predict(run, data, **one, task=task, labels=as_names(labels), split=split, **settings)
         rows += answer if data else [answer]
@@ -234,7 +265,11 @@ def embed(
     image: OneImage = None,
     text: OneText = None,
     table: OneTable = None,
-    of: Annotated[str, Option(help="image, text, or joint: whichever of the two a row has.")] = "joint",
+    video: OneVideo = None,
+    audio: OneAudio = None,
+    of: Annotated[
+        str, Option(help="Some modalities, as image or text,table; or joint: all that a row has.")
+    ] = "joint",
     split: AnySplit = None,
     output: Output = None,
     json: Json = False,
@@ -244,7 +279,8 @@ def embed(
     if data and not (output or json):
         raise chiasm.SettingsError("Name a file for the vectors, as in -o vectors.parquet.")
     with _writing(output, data) as rows:
-        answer = chiasm.embed(run, data, **_one_input(image, text, table), of=of, split=split, **settings)
+        one = _one_input(image, text, table, video, audio)
+        answer = chiasm.embed(run, data, **one, of=of, split=split, **settings)
         rows += answer if data else [{"id": "1", "vector": answer}]
     if output and not json:
         print(f"Wrote {len(rows):,} vectors to {output}")
@@ -254,9 +290,11 @@ def embed(
         printing.as_json({"vectors": rows} if data else {"vector": answer})
 
 
-def _one_input(image: list[str] | None, text: str | None, table: list[str] | None) -> dict[str, Any]:
+def _one_input(
+    image: list[str] | None, text: str | None, table: list[str] | None, video: str | None, audio: str | None
+) -> dict[str, Any]:
     fields = {name: value for name, _, value in (field.partition("=") for field in table or ())}
-    return {"image": image or None, "text": text, "table": fields or None}
+    return {"image": image or None, "text": text, "table": fields or None, "video": video, "audio": audio}
 
 
 @contextmanager

@@ -85,6 +85,7 @@ def findings(found: "Findings") -> None:
     if cost := found.estimate:
         new = f"{cost.photos_to_extract:,} new photos"
         new += f" and {cost.texts_to_extract:,} texts" if cost.texts_to_extract else ""
+        new += f" and {cost.clips_to_extract:,} videos or sounds" if cost.clips_to_extract else ""
         lines |= {
             "Starts from": cost.starts_from,
             "Long texts": f"{cost.cut_rows:,} training rows will be cut",

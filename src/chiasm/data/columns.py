@@ -6,16 +6,17 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from chiasm.config import CLIP_ROLES, MODALITIES
 from chiasm.data.tables import Table, column_key
 from chiasm.errors import DataError, SettingsError, listing, suggest
 
-ROLES = ("id", "image", "text", "table", "tags", "label", "split")
-INPUT_ROLES = ("image", "text", "table")
+ROLES = ("id", *MODALITIES, "tags", "label", "split")
+INPUT_ROLES = ("image", "text", "table")  # Those that every model reads.
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
@@ -27,6 +28,7 @@ _TICKS = {
     **dict.fromkeys(["0", "0.0", "false", "no", "n", "否", ""], False),
 }
 _LEAST_TICKS_SHARE = 0.7
+_M5_PAIR, _M5_VALUE = "#;#", "#:#"  # M5Product's separators
 _TAKES_SEVERAL = ("image", "table", "tags", "label")
 
 
@@ -53,12 +55,13 @@ class Source:
     keys: tuple[str, ...]
     is_template: bool = False
     is_ticks: bool = False  # Each column is a label, and its cells say whether it applies.
+    video: "Source | None" = None  # For the audio: the files whose sound track stands in for an empty cell.
 
     def read(self, cells: Mapping[str, Any]) -> Any:
         if self.is_template:
             values = {key: as_text(cells.get(key)) for key in self.keys}
             # Half a path names no photo, while half a sentence is still a sentence.
-            filled = all(values.values()) if self.role == "image" else any(values.values())
+            filled = all(values.values()) if self.role in ("image", *CLIP_ROLES) else any(values.values())
             return _FIELD.sub(lambda field: values[column_key(field[1])], self.written) if filled else None
         if self.role == "table" and self.keys != ("table",):
             return {key: cells.get(key) for key in self.keys}
@@ -96,6 +99,20 @@ def as_list(cell: Any, separator: str | None) -> list[Any] | None:
     return text.split(separator) if separator and text else None
 
 
+def as_fields(cell: Any) -> list[tuple[Any, Any]] | None:
+    """The names and values of a cell that holds a table, in any of the ways that tables do; else None."""
+    if isinstance(cell, str) and _M5_VALUE in cell:
+        pairs = (pair.rpartition(_M5_VALUE) for pair in cell.split(_M5_PAIR))
+        return [(name, value) for name, _, value in pairs]
+    if isinstance(cell, str) and cell.lstrip().startswith("{"):
+        for parse in json.loads, ast.literal_eval:  # The second is how pandas writes it.
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return as_fields(parse(cell.strip()))
+    if isinstance(cell, list | np.ndarray) and all(isinstance(p, list | tuple) and len(p) == 2 for p in cell):
+        return list(cell)  # A Parquet map.
+    return list(cell.items()) if isinstance(cell, Mapping) else None
+
+
 def _items_or_itself(cell: Any, separator: str | None) -> list[Any]:
     items = as_list(cell, separator) if isinstance(cell, str) else None
     return [cell] if items is None else items
@@ -122,26 +139,33 @@ def find_sources(
     table: Table, needs: Needs, given: Mapping[str, str], remembered: Mapping[str, str]
 ) -> dict[str, Source]:
     """`given` must fit the table. `remembered`, a run's own mapping, is used where it does."""
-    sources = {}
-    for role in ("id", "split", *needs.required, *needs.optional, *needs.welcome):
+
+    def find(role: str) -> Source | None:
         if given.get(role, remembered.get(role)) == "":  # `--column text=` switches a role off.
-            continue
-        candidates = [given[role]] if role in given else [remembered.get(role, role), role]
-        for written in candidates:
+            return None
+        video = find("video") if role == "audio" else None
+        for written in [given[role]] if role in given else [remembered.get(role, role), role]:
             source = _parse(role, written, table)
             if not (absent := [key for key in source.keys if key not in table.columns]):
-                sources[role] = source
-                break
+                return replace(source, video=video)
             if role in given:
                 raise missing_column(table, absent[0], f"--column {role}={written}")
+        return video and replace(video, role=role, video=video)
+
+    wanted = ("id", "split", *needs.required, *needs.optional, *needs.welcome)
+    sources = {role: source for role in wanted if (source := find(role))}
     expected = [role for role in needs.optional if needs.every_column and role not in given]
     absent = [role for role in (*needs.required, *expected) if role not in sources]
-    if not absent and not any(role in sources for role in INPUT_ROLES):
-        absent = [role for role in needs.optional if role in INPUT_ROLES]
+    if not absent and not any(role in sources for role in MODALITIES):
+        absent = [role for role in needs.optional if role in MODALITIES]
     if absent:
+        unread = [
+            role for role in CLIP_ROLES if role not in wanted and (role in given or role in table.columns)
+        ]
         raise MissingColumn(
             f"{table.name} has no {absent[0]!r} column. Its columns are: {listing(table.columns.values())}. "
             f"Name the one to use with --column {absent[0]}=NAME."
+            + (f" Only a scale model reads its {unread[0]}: see --model." if unread else "")
         )
     return sources
 

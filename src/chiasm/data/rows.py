@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from chiasm.config import TableSettings
+from chiasm.config import CLIP_ROLES, MODALITIES, TableSettings
 from chiasm.console import log, progress
-from chiasm.data import columns, photos
-from chiasm.data.columns import Needs, Source, as_list, as_text
+from chiasm.data import columns, media, photos
+from chiasm.data.columns import Needs, Source, as_fields, as_list, as_text
 from chiasm.data.features import open_features, photo_key
+from chiasm.data.media import Media
 from chiasm.data.photos import Photo
 from chiasm.data.tables import SPLIT_NAMES, Data, Record, Table, column_key, read_table
 from chiasm.errors import DataError
@@ -37,6 +38,16 @@ class Picture:
 
 
 @dataclass(frozen=True, slots=True)
+class Clip:
+    """A video or a sound."""
+
+    role: str
+    source: Media
+    digest: str = ""
+    is_track: bool = False  # It is the sound of the row's video, which may have none.
+
+
+@dataclass(frozen=True, slots=True)
 class Example:
     """What a model may see. It never holds a target."""
 
@@ -44,6 +55,21 @@ class Example:
     text: str = ""
     table: tuple[tuple[str, str], ...] = ()
     tags: tuple[str, ...] = ()  # what its photos show, in place of the detector's
+    clips: tuple[Clip, ...] = ()  # at most one of each role
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        filled = {"text": self.text, "table": self.table, "image": self.pictures}
+        return (*(role for role, value in filled.items() if value), *(clip.role for clip in self.clips))
+
+    def only(self, roles: Collection[str]) -> "Example":
+        return Example(
+            self.pictures if "image" in roles else (),
+            self.text if "text" in roles else "",
+            self.table if "table" in roles else (),
+            self.tags if "image" in roles else (),
+            tuple(clip for clip in self.clips if clip.role in roles),
+        )
 
     @property
     def is_pair(self) -> bool:
@@ -51,11 +77,9 @@ class Example:
 
     @property
     def fingerprints(self) -> list[str]:
-        """What a model could recognise it by: its photos, or its words if it has none."""
-        words = (
-            [] if self.pictures else [hashlib.sha256(repr((self.text, self.table)).encode()).hexdigest()[:32]]
-        )
-        return [picture.digest for picture in self.pictures] + words
+        """What a model could recognise it by: its photos and clips, or its words if it has none."""
+        files = [picture.digest for picture in self.pictures] + [clip.digest for clip in self.clips]
+        return files or [hashlib.sha256(repr((self.text, self.table)).encode()).hexdigest()[:32]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,16 +134,14 @@ def read_rows(
         table.name,
         {role: source.written for role, source in sources.items()},
         unread,
-        _with_digests(narrow(rows), _digest_of(settings)),
+        _with_digests(_with_digests(narrow(rows), "pictures", _digest_of(settings)), "clips", media.digest),
     )
 
 
 def read_labels(data: Data, settings: TableSettings) -> list[tuple[str, ...]]:
     """Of every row that has any, without reading a photo. Empty if there is no such column."""
     table = read_table(data, columns.expected_keys(settings.column), settings.encoding)
-    sources = columns.find_sources(
-        table, Needs(optional=(*columns.INPUT_ROLES, "label")), settings.column, {}
-    )
+    sources = columns.find_sources(table, Needs(optional=(*MODALITIES, "label")), settings.column, {})
     found = []
     for record in table.records if "label" in sources else ():
         with suppress(DataError):  # `read_rows` names it.
@@ -142,6 +164,21 @@ def count_seen(rows: Iterable[Row], fingerprints: set[str]) -> int:
 
 def distinct_pictures(rows: Iterable[Row]) -> list[Picture]:
     return list({picture.digest: picture for row in rows for picture in row.example.pictures}.values())
+
+
+def is_stored(source: Media) -> bool:
+    """Whether it holds a clip's features, not the clip."""
+    return isinstance(source, Path) and source.suffix.lower() == ".npy"
+
+
+def distinct_clips(rows: Iterable[Row]) -> list[Clip]:
+    return list({(clip.role, clip.digest): clip for row in rows for clip in row.example.clips}.values())
+
+
+def modalities_in(rows: Iterable[Row]) -> list[str]:
+    """Those that any of the rows has."""
+    found = {role for row in rows for role in row.example.modalities}
+    return [role for role in MODALITIES if role in found]
 
 
 def with_photo_faults(rows: Iterable[Row], faults: Mapping[str, str]) -> list[Row]:
@@ -199,15 +236,16 @@ def _to_row(
         text = _one_text(cells.get("text"), "text")
         labels = _labels(sources["label"].read(record.cells), separator) if "label" in sources else None
         fields, tags = _fields(cells.get("table")), _names(cells.get("tags"), separator, "tags")
-        filled = {"image": pictures, "text": text, "table": fields, "label": labels is not None}
-        if empty := [role for role in needs.required if not filled[role]]:
+        example = Example(pictures, text, fields, tags, _clips(record, sources, table.folder))
+        filled = [*example.modalities, *["label"] * (labels is not None)]
+        if empty := [role for role in needs.required if role not in filled]:
             raise DataError(f"its {empty[0]} is empty")
-        if not (pictures or text or fields):
-            raise DataError(f"it has no {' or '.join(r for r in columns.INPUT_ROLES if r in sources)}")
+        if not example.modalities:
+            raise DataError(f"it has no {' or '.join(role for role in sources if role in MODALITIES)}")
     except DataError as error:
         return Row(row_id, place, split=split, fault=str(error))
     group = as_text(record.cells.get(column_key(group_by))) if group_by else ""
-    return Row(row_id, place, Example(pictures, text, fields, tags), labels or (), split, group)
+    return Row(row_id, place, example, labels or (), split, group)
 
 
 def _one_text(cell: Any, role: str) -> str:
@@ -231,9 +269,38 @@ def _names(cell: Any, separator: str | None, role: str) -> tuple[str, ...]:
 
 
 def _fields(cell: Any) -> tuple[tuple[str, str], ...]:
-    named = cell if isinstance(cell, Mapping) else {"": cell}
-    fields = ((column_key(name), _one_text(value, "table field")) for name, value in named.items())
-    return tuple((name, value) for name, value in fields if value)
+    """A column may hold a whole table, and a field several values."""
+    fields = []
+    for name, value in _fields_or_itself("", cell):
+        for inner_name, inner in _fields_or_itself(name, value):
+            items = inner if isinstance(inner, list | tuple | np.ndarray) else [inner]
+            if text := ", ".join(filter(None, (_one_text(item, "table field") for item in items))):
+                fields.append((column_key(_one_text(inner_name, "table field")), text))
+    return tuple(fields)
+
+
+def _fields_or_itself(name: Any, cell: Any) -> list[tuple[Any, Any]]:
+    too_long = isinstance(cell, str) and len(cell) > MAX_TEXT_CHARACTERS  # `_one_text` refuses it.
+    fields = None if too_long else as_fields(cell)
+    return [(name, cell)] if fields is None else fields
+
+
+def _clips(record: Record, sources: Mapping[str, Source], folder: Path) -> tuple[Clip, ...]:
+    def file_of(source: Source | None) -> Media | None:
+        if source is None:
+            return None
+        if isinstance(cell := _content(source.read(record.cells)), list | tuple | np.ndarray):
+            raise DataError(f"its {source.role} is a {type(cell).__name__}; give one file, or its bytes")
+        return cell if isinstance(cell, bytes) else _path(cell, folder, source.role)
+
+    clips = []
+    for role in (role for role in CLIP_ROLES if role in sources):
+        own, video = file_of(sources[role]), file_of(sources[role].video)
+        if own is not None and own != video:
+            clips.append(Clip(role, own))
+        elif video is not None and not is_stored(video):
+            clips.append(Clip(role, video, is_track=True))
+    return tuple(clips)
 
 
 def _pictures(cell: Any, folder: Path, separator: str | None) -> tuple[Picture, ...]:
@@ -249,14 +316,21 @@ def _pictures(cell: Any, folder: Path, separator: str | None) -> tuple[Picture, 
 
 
 def _photo(cell: Any, folder: Path) -> Photo | None:
-    if isinstance(cell, Mapping):  # How Hugging Face datasets store an image.
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes | Image.Image | np.ndarray):
-        return cell
+    cell = _content(cell)
+    return cell if isinstance(cell, bytes | Image.Image | np.ndarray) else _path(cell, folder, "image")
+
+
+def _content(cell: Any) -> Any:
+    """Hugging Face datasets store a file as a mapping."""
+    return (cell.get("bytes") or cell.get("path")) if isinstance(cell, Mapping) else cell
+
+
+def _path(cell: Any, folder: Path, role: str) -> Path | None:
     if not (written := os.fspath(cell) if isinstance(cell, os.PathLike) else as_text(cell)):
         return None
     if _URL.match(written):
-        raise DataError(f"its image is a URL, and Chiasm fetches none; download {written} with img2dataset")
+        advice = "with img2dataset" if role == "image" else "first"
+        raise DataError(f"its {role} is a URL, and Chiasm fetches none; download {written} {advice}")
     return folder / written.replace("\\", "/")
 
 
@@ -275,30 +349,29 @@ def _digest_of(settings: TableSettings) -> Callable[[Photo], str]:
     return of_name
 
 
-def _with_digests(rows: list[Row], digest: Callable[[Photo], str]) -> list[Row]:
-    """Read each distinct photo once. Hashing releases the interpreter lock, so threads help."""
+def _with_digests(rows: list[Row], files: str, digest: Callable[[Any], str]) -> list[Row]:
+    """Read each of the examples' distinct `files` once. Hashing releases the interpreter lock."""
 
-    def key(photo: Photo) -> object:
-        return photo if isinstance(photo, Path) else id(photo)
+    def key(source: object) -> object:
+        return source if isinstance(source, Path) else id(source)
 
-    def attempt(photo: Photo) -> Picture | DataError:
+    def attempt(source: object) -> str | DataError:
         try:
-            return Picture(photo, digest(photo))
+            return digest(source)
         except DataError as error:
             return error
 
-    distinct = {key(picture.source): picture.source for row in rows for picture in row.example.pictures}
+    distinct = {key(file.source): file.source for row in rows for file in getattr(row.example, files)}
     results = {}
-    with ThreadPoolExecutor(4) as pool, progress("Reading photos", len(distinct)) as bar:
+    with ThreadPoolExecutor(4) as pool, progress(f"Reading {files}", len(distinct)) as bar:
         for name, result in zip(distinct, pool.map(attempt, distinct.values()), strict=True):
             results[name] = result
             bar.advance()
 
     def resolve(row: Row) -> Row:
-        found = [results[key(picture.source)] for picture in row.example.pictures]
-        pictures = tuple(result for result in found if isinstance(result, Picture))
-        if len(pictures) < len(found):
-            return row.failing(next(result for result in found if isinstance(result, DataError)))
-        return replace(row, example=replace(row.example, pictures=pictures))
+        found = [replace(file, digest=results[key(file.source)]) for file in getattr(row.example, files)]
+        if errors := [file.digest for file in found if isinstance(file.digest, DataError)]:
+            return row.failing(errors[0])
+        return replace(row, example=replace(row.example, **{files: tuple(found)}))  # type: ignore[arg-type]
 
-    return [resolve(row) for row in rows]
+    return [resolve(row) for row in rows] if distinct else rows

@@ -15,7 +15,7 @@ from typing import Any
 from charset_normalizer import from_bytes
 
 from chiasm.console import log
-from chiasm.data import photos
+from chiasm.data import media, photos
 from chiasm.errors import DataError, SettingsError, first_line
 
 Data = Any  # A path, a pandas or Arrow-compatible data frame, or a list of dicts.
@@ -24,6 +24,11 @@ _ENCODINGS = ["utf_8", "utf_16", "gb18030", "cp1252"]
 _DELIMITERS = ",\t;|"
 _MOST_TITLE_LINES = 20
 _SPREADSHEETS = (".xlsx", ".xls", ".ods")
+_ROLE_OF_SUFFIX = {
+    **dict.fromkeys(media.AUDIO_SUFFIXES, "audio"),
+    **dict.fromkeys(media.VIDEO_SUFFIXES, "video"),
+    **dict.fromkeys(photos.SUFFIXES, "image"),
+}
 SPLIT_NAMES = {
     "train": "train",
     "training": "train",
@@ -235,13 +240,15 @@ def _frame_rows(frame: Data) -> Iterable[Any]:
 
 
 def _folder_rows(folder: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """[SPLIT/][LABEL/]photo.jpg, with one caption on each line of photo.txt."""
-    found = list(_photos_under(folder))
+    """[SPLIT/][LABEL/]photo.jpg, with one caption on each line of photo.txt. Failing photos, clips."""
+    files = list(_files_under(folder))
+    roles = {path: role for path in files if (role := _ROLE_OF_SUFFIX.get(path.suffix.lower()))}
+    found = [path for path, role in roles.items() if role == "image"] or list(roles)
     # Beside "bus" and "car", "train" is a label.
     by_split = all(path.parts[0].lower() in SPLIT_NAMES for path in found if path.parent.parts)
     for path in found:
         place, parts = path.as_posix(), list(path.parent.parts)
-        row: dict[str, Any] = {"id": place, "image": place}
+        row: dict[str, Any] = {"id": place, roles[path]: place}
         if parts and by_split:
             row["split"] = parts.pop(0)
         if parts:
@@ -255,7 +262,7 @@ def _folder_rows(folder: Path, encoding: str | None) -> Iterator[tuple[str, dict
             yield place, row | {"text": caption, "id": f"{place}#{number}" if captions[1:] else place}
 
 
-def _photos_under(folder: Path) -> Iterator[Path]:
+def _files_under(folder: Path) -> Iterator[Path]:
     """Relative paths, in order. Links are followed, unless they lead back up."""
     for parent, subfolders, names in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
@@ -265,5 +272,5 @@ def _photos_under(folder: Path) -> Iterator[Path]:
             if not name.startswith((".", "__MACOSX")) and not here.is_relative_to((here / name).resolve())
         )
         for name in sorted(names):
-            if not name.startswith(".") and Path(name).suffix.lower() in photos.SUFFIXES:
+            if not name.startswith("."):
                 yield Path(parent, name).relative_to(folder)

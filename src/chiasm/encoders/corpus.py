@@ -1,19 +1,21 @@
 """Rows with their words tokenised and their photos extracted, ready to be paired in any way."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from chiasm.config import CLIP_ROLES, MODALITIES
 from chiasm.data.rows import Example, Row
 from chiasm.encoders.extractor import Regions
 from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import Tokenizer
 
-Hidden = Literal["", "image", "text"]  # Table fields go with the text.
+Hidden = tuple[str, ...]  # Modalities. Only a model that has all five tells the table from the text.
+WORDS: Hidden = ("text", "table")
 
 _TRIES = 30
 _ROWS_TO_SPELL = 5000
@@ -24,12 +26,12 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, slots=True)
 class Pair:
-    """One row's words with one row's photos, by index; and perhaps a third row's words after them."""
+    """One row's words with one row's photos and clips, by index; and perhaps a third row's words too."""
 
     text: int
     photo: int
     second_text: int | None = None
-    hidden: Hidden = ""
+    hidden: Hidden = ()
     tags: str | None = None  # in place of those of its photos
 
 
@@ -41,6 +43,9 @@ class Sample:
     photos: tuple[Regions, ...]
     extracted_text: np.ndarray | None = None  # what a text tower made of the first row's words
     tags: np.ndarray = field(default_factory=lambda: _NO_WORDS[0])  # word-piece ids
+    # For a model with all five modalities, whose `sentences` then leave the table out.
+    entities: tuple[np.ndarray, ...] = ()  # word-piece ids of a name, its value, the next name and so on
+    clips: Mapping[str, np.ndarray] = field(default_factory=dict)  # [tokens, F], by role
 
 
 def sentences_of(example: Example) -> tuple[str, ...]:
@@ -86,15 +91,15 @@ class Corpus:
     def texts_to_extract(self) -> list[np.ndarray]:
         return [self.tower_texts[pair.text] for pair in self.own_pairs() if self.has_words(pair)]
 
-    def own_pairs(self, hidden: Hidden = "") -> list[Pair]:
+    def own_pairs(self, hidden: Hidden = ()) -> list[Pair]:
         return [Pair(row, row, hidden=hidden) for row in range(len(self))]
 
     def photos_of(self, pair: Pair) -> tuple[str, ...]:
-        return () if pair.hidden == "image" else self.digests[pair.photo]
+        return () if "image" in pair.hidden else self.digests[pair.photo]
 
     def has_words(self, pair: Pair) -> bool:
         example = self.rows[pair.text].example
-        return bool(example.text or example.table) and pair.hidden != "text"
+        return bool(example.text or example.table) and "text" not in pair.hidden
 
     def words_of(self, pairs: Sequence[Pair]) -> list[np.ndarray]:
         return [self.tower_texts[pair.text] if self.has_words(pair) else _NO_WORDS[0] for pair in pairs]
@@ -109,9 +114,11 @@ class Corpus:
         tags = [_NO_WORDS[0]] * len(pairs)
         if self.store.extractor.gives_tags:
             tags = self.tokenizer.encode([self.tags_of(pair, regions.__getitem__) for pair in pairs])
+        if self.store.extractor.clip_rules:
+            return [self._of_five(pair, regions) for pair in pairs]
         return [
             Sample(
-                (_NO_WORDS if pair.hidden == "text" else self.sentences[pair.text])
+                (_NO_WORDS if "text" in pair.hidden else self.sentences[pair.text])
                 + (() if pair.second_text is None else self.sentences[pair.second_text]),
                 tuple(regions[digest] for digest in self.photos_of(pair)),
                 self.extracted_text(pair)
@@ -122,11 +129,49 @@ class Corpus:
             for pair, of_pair in zip(pairs, tags, strict=True)
         ]
 
+    def _of_five(self, pair: Pair, regions: Mapping[str, Regions]) -> Sample:
+        texts = [row for row in (pair.text, pair.second_text) if row is not None]
+        clips = [clip for clip in self.rows[pair.photo].example.clips if clip.role not in pair.hidden]
+        return Sample(
+            _NO_WORDS if "text" in pair.hidden else tuple(self.sentences[row][0] for row in texts),
+            tuple(regions[digest] for digest in self.photos_of(pair)),
+            entities=() if "table" in pair.hidden else self.entities[pair.text],
+            clips={clip.role: self.store.clips[clip] for clip in clips},
+        )
+
+    @cached_property
+    def entities(self) -> list[tuple[np.ndarray, ...]]:
+        written = [[part for each in row.example.table for part in each] for row in self.rows]
+        distinct = list(dict.fromkeys(part for parts in written for part in parts))
+        ids = dict(zip(distinct, self.tokenizer.encode(distinct), strict=True))
+        return [tuple(ids[part] for part in parts) for parts in written]
+
+    @cached_property
+    def contents(self) -> np.ndarray:
+        """[rows, modalities]: equal numbers for equal content, and -1 where a row has none."""
+        numbers: dict[object, int] = {(): -1, "": -1}
+        found = []
+        for row, photos in zip(self.rows, self.digests, strict=True):
+            clips = {clip.role: (clip.role, clip.digest) for clip in row.example.clips}
+            parts = row.example.text, row.example.table, photos, *(clips.get(role, "") for role in CLIP_ROLES)
+            found.append([numbers.setdefault(part, len(numbers)) for part in parts])
+        return np.array(found).reshape(-1, len(MODALITIES))
+
+    @cached_property
+    def label_numbers(self) -> np.ndarray:
+        """[rows]: equal numbers for equal labels, and -1 for none."""
+        return np.array(_numbered([(), *(row.labels for row in self.rows)])[1:]) - 1
+
+    def only(self, roles: Collection[str], rows: Sequence[int]) -> "Corpus":
+        """These rows, with no other modalities."""
+        cut = [replace(self.rows[row], example=self.rows[row].example.only(roles)) for row in rows]
+        return Corpus(cut, self.tokenizer, self.store).extracted()
+
     def tags_of(self, pair: Pair, photo: Callable[[str], Regions] | None = None) -> str:
         """They go with the photos: the row's own if it has any, else the detector's."""
         if pair.tags is not None:
             return pair.tags
-        given = () if pair.hidden == "image" else self.rows[pair.photo].example.tags
+        given = () if "image" in pair.hidden else self.rows[pair.photo].example.tags
         return " ".join(given or ((photo or self.store.photo)(each).tags for each in self.photos_of(pair)))
 
     def is_pair(self, row: int) -> bool:

@@ -11,11 +11,14 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from blake3 import blake3
+from pydantic import BaseModel
 from torch import Tensor
 
 from chiasm.config import TableSettings
+from chiasm.data.media import Media
 from chiasm.data.photos import Photo
-from chiasm.errors import RunError, SettingsError
+from chiasm.encoders import sound
+from chiasm.errors import DataError, RunError, SettingsError
 from chiasm.nn.hardware import Hardware
 
 # Raise it whenever a change to decoding or extraction alters the output: it is in the cache's key.
@@ -58,6 +61,17 @@ def tag_bytes(tags: Iterable[str]) -> np.ndarray:
     return np.frombuffer(bytearray(" ".join(tags).encode(errors="replace")), np.uint8)
 
 
+class ClipRules(BaseModel, frozen=True, extra="forbid"):
+    """How a model reads video and sound."""
+
+    frames: int = 12
+    audio_seconds: float = 12.0
+    stored: dict[str, int] = {}  # the roles that it reads from `.npy` files, and their widths
+
+    def most_tokens(self, role: str) -> int:
+        return self.frames if role == "video" else sound.token_count(self.audio_seconds)
+
+
 class Extractor(ABC):
     """Its weights lie in `folder`, and load when the first input needs them."""
 
@@ -89,6 +103,19 @@ class Extractor(ABC):
 
     def extract_texts(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Word-piece ids to what the model reads in their place, if `reads_text`."""
+        raise NotImplementedError
+
+    @property
+    def clip_rules(self) -> ClipRules | None:
+        """None unless its model reads all five modalities."""
+        return getattr(self.config, "clips", None)
+
+    def prepare_video(self, video: Media) -> np.ndarray:
+        """[frames, height, width, 3] bytes."""
+        raise DataError("stored --features bring no network for a video's frames; give its features as .npy")
+
+    def extract_frames(self, prepared: np.ndarray) -> np.ndarray:
+        """[frames, F], each of a whole frame."""
         raise NotImplementedError
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from chiasm.encoders.extractor import Regions
 from chiasm.nn.dropout import dropout
@@ -38,6 +39,11 @@ class StandardisedLinear(Linear):
         self.mean.copy_(means)
         self.scale.copy_(_TYPICAL_LENGTH / (len(means) * variances).sqrt())
         self.deviation.fill_(overall**0.5)
+
+    def error(self, guesses: Tensor, truth: Tensor) -> Tensor:
+        """The rows' mean squared errors, summed, against features that are brought to unit variance."""
+        centred = truth.unflatten(1, (self.in_features, -1)) - self.mean[:, None]  # over a grid's sub-cells
+        return F.mse_loss(guesses, centred.flatten(1) / self.deviation, reduction="sum") / truth.shape[1]
 
     def forward(self, features: Tensor) -> Tensor:  # type: ignore[override]
         rows = round_rows(features).to(product_dtype(features.device), copy=True)

@@ -15,11 +15,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from chiasm.config import VisualKind
+from chiasm.data import media
 from chiasm.data.photos import Photo, decode
 from chiasm.encoders import hub
 from chiasm.encoders.backbones import RANDOM_CNN, Cnn, as_pixels, pool_boxes
 from chiasm.encoders.extractor import (
     WHOLE_IMAGE,
+    ClipRules,
     Extractor,
     Regions,
     as_float16,
@@ -51,6 +53,7 @@ class RegionsConfig(BaseModel, frozen=True, extra="forbid"):
     keeps_pixels: bool = False
     gives_tags: bool = False
     files_digest: str = ""
+    clips: ClipRules | None = None
 
     @property
     def cell(self) -> int:
@@ -77,18 +80,18 @@ class RegionExtractor(Extractor):
 
     def describe(self) -> str:
         by_content = {role for role, names in _WEIGHTLESS.items() if getattr(self.config, role) not in names}
-        return self.config.model_dump_json(exclude={*by_content, "gives_tags"})
+        return self.config.model_dump_json(exclude={*by_content, "gives_tags", "clips"})
 
     @property
     def class_names(self) -> list[str]:
-        return self._networks[0].class_names if self.config.visuals == "regions" else []
+        return self._detector.class_names if self.config.visuals == "regions" else []
 
     @property
     def gives_tags(self) -> bool:
         return self.config.gives_tags
 
     def without_backbone(self) -> "RegionExtractor":
-        _ = self._networks  # Loaded once, for all the copies.
+        _ = self._detector, self._cnn  # Loaded once, for all the copies.
         light = copy.copy(self)
         light._describes_boxes = False
         return light
@@ -114,7 +117,9 @@ class RegionExtractor(Extractor):
         if self.config.whole_image:
             boxes = [torch.cat([torch.tensor([WHOLE_IMAGE]), each]) for each in boxes]
             classes = [F.pad(each, (0, 0, 1, 0)) for each in classes]
-        features = self._appearance(pixels, boxes).cpu().split([len(each) for each in boxes])
+        counts = [len(each) for each in boxes]
+        whole = self._appearance(pixels, boxes) if self._describes_boxes else torch.zeros(sum(counts), 0)
+        features = whole.cpu().split(counts)
         return [
             Regions(
                 as_float16(features[number]),
@@ -126,8 +131,20 @@ class RegionExtractor(Extractor):
             for number, photo in enumerate(prepared)
         ]
 
+    def prepare_video(self, video: media.Media) -> np.ndarray:
+        assert self.config.clips is not None
+        frames = media.frames(video, self.config.clips.frames, self.config.image_size)
+        # A stream may change its size midway.
+        return np.stack([self.prepare(frame.resize(frames[0].size)) for frame in frames])
+
+    @torch.inference_mode()
+    def extract_frames(self, prepared: np.ndarray) -> np.ndarray:
+        pixels = as_pixels(list(prepared), self.hardware.device)
+        return as_float16(self._appearance(pixels, [torch.tensor([WHOLE_IMAGE])] * len(pixels)))
+
     def release(self) -> None:
-        vars(self).pop("_networks", None)
+        for name in ("_detector", "_cnn"):
+            vars(self).pop(name, None)
 
     def new_cnn(self) -> Cnn:
         """In fp32, on the CPU."""
@@ -137,7 +154,7 @@ class RegionExtractor(Extractor):
         """Each photo's [R, 4] boxes and [R, C] classes."""
         config = self.config
         if config.visuals == "regions":
-            found = self._networks[0](pixels, config.min_regions, config.max_regions)
+            found = self._detector(pixels, config.min_regions, config.max_regions)
             return [each.boxes for each in found], [each.classes for each in found]
         rows, columns = (
             0 if config.visuals == "pooled" else side // config.cell for side in pixels.shape[2:]
@@ -148,9 +165,7 @@ class RegionExtractor(Extractor):
         return [torch.tensor(cells).view(-1, 4)] * len(pixels), [torch.zeros(len(cells), 0)] * len(pixels)
 
     def _appearance(self, pixels: Tensor, boxes: list[Tensor]) -> Tensor:
-        if not self._describes_boxes:
-            return torch.zeros(sum(map(len, boxes)), 0)
-        if (cnn := self._networks[1]) is None:
+        if (cnn := self._cnn) is None:
             return pool_boxes(
                 pixels, boxes, self.config.cell if self.config.visuals == "patches" else _THUMBNAIL
             )
@@ -158,20 +173,21 @@ class RegionExtractor(Extractor):
             return cnn(pixels, boxes)
 
     @cached_property
-    def _networks(self) -> "tuple[Detector, Cnn | None]":
+    def _detector(self) -> "Detector":
         from chiasm.encoders.detectors import GridDetector, TransformersDetector
 
         self.require_digest(_files(self.folder), self.config.files_digest)
-        source, hardware = self.config.detector, self.hardware
-        detector = (
-            GridDetector()
-            if source == GRID
-            else TransformersDetector(self.folder / "detector", source, hardware)
-        )
+        if self.config.detector == GRID:
+            return GridDetector()
+        return TransformersDetector(self.folder / "detector", self.config.detector, self.hardware)
+
+    @cached_property
+    def _cnn(self) -> Cnn | None:
         if self.config.backbone == PIXELS:
-            return detector, None
-        cnn = self.new_cnn().to(hardware.device, hardware.dtype)
-        return detector, cnn.to(memory_format=torch.channels_last)
+            return None
+        self.require_digest(_files(self.folder), self.config.files_digest)
+        cnn = self.new_cnn().to(self.hardware.device, self.hardware.dtype)
+        return cnn.to(memory_format=torch.channels_last)
 
 
 def _files(folder: Path) -> list[Path]:

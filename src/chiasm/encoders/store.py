@@ -1,16 +1,16 @@
 """Each photo and text is extracted once, and kept."""
 
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from chiasm.console import log, progress
 from chiasm.data.rows import Picture, Row, distinct_pictures, with_photo_faults
+from chiasm.encoders.ahead import prepare_ahead
 from chiasm.encoders.cache import DiskShelf, MemoryShelf
+from chiasm.encoders.clips import ClipStore
 from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.encoders.stored import FeatureShelf, StoredExtractor
 from chiasm.errors import DataError
@@ -34,6 +34,7 @@ class Store:
             for kind in ("photos", "vectors", "texts")
         )
         self.given = FeatureShelf(extractor) if isinstance(extractor, StoredExtractor) else None
+        self.clips = ClipStore(extractor, shared)
 
     def photo(self, digest: str) -> Regions:
         return Regions(**(self.photos if self.given is None else self.given)[digest])
@@ -59,7 +60,10 @@ class Store:
         return [ids for key, ids in distinct.items() if key not in self.texts]
 
     def fill(self, rows: Sequence[Row]) -> list[Row]:
-        """Extract the absent photos. Returns the rows, with a fault on those that would not decode."""
+        """Extract the absent photos and clips. Returns the rows, with a fault where one would not decode."""
+        return self.clips.fill(self.fill_photos(rows))
+
+    def fill_photos(self, rows: Sequence[Row]) -> list[Row]:
         if self.given is not None:
             return with_photo_faults(rows, self.given.admit(distinct_pictures(rows)))
         absent, faults = self.absent(rows), {}
@@ -110,7 +114,9 @@ def _extract_all(
         batch, prepared = zip(*waiting.pop(shape), strict=True)
         return zip(batch, extractor.extract(prepared), strict=True)
 
-    for picture, pixels in _prepare_ahead(extractor, pictures, 8 * batch_size):
+    for picture, pixels in prepare_ahead(
+        lambda each: extractor.prepare(each.source), pictures, 8 * batch_size
+    ):
         if isinstance(pixels, DataError):
             yield picture, pixels
             continue
@@ -119,22 +125,3 @@ def _extract_all(
             yield from flush(pixels.shape)
     for shape in list(waiting):
         yield from flush(shape)
-
-
-def _prepare_ahead(
-    extractor: Extractor, pictures: Sequence[Picture], chunk: int
-) -> Iterator[tuple[Picture, np.ndarray | DataError]]:
-    """At most two chunks are in memory: one in use, and the next being decoded."""
-
-    def prepare(picture: Picture) -> tuple[Picture, np.ndarray | DataError]:
-        try:
-            return picture, extractor.prepare(picture.source)
-        except DataError as error:
-            return picture, error
-
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        ready = pool.map(prepare, pictures[:chunk])
-        for start in range(0, len(pictures), chunk):
-            following = pool.map(prepare, pictures[start + chunk : start + 2 * chunk])
-            yield from ready
-            ready = following

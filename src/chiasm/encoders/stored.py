@@ -13,7 +13,7 @@ from chiasm.data.features import FeatureFiles, open_features, photo_key
 from chiasm.data.photos import Photo
 from chiasm.data.rows import Picture
 from chiasm.encoders.cache import Arrays
-from chiasm.encoders.extractor import WHOLE_IMAGE, Extractor, Regions, tag_bytes
+from chiasm.encoders.extractor import WHOLE_IMAGE, ClipRules, Extractor, Regions, tag_bytes
 from chiasm.errors import DataError, SettingsError
 from chiasm.nn.hardware import Hardware
 
@@ -29,6 +29,7 @@ class StoredConfig(BaseModel, frozen=True, extra="forbid"):
     whole_image: bool = True  # The mean of the regions comes first.
     gives_tags: bool = False
     published: bool = True  # False for a checkpoint's own CNN, whose features no file holds.
+    clips: ClipRules | None = None
 
 
 def unconverted(cnn: str, width: int, whole_image: bool) -> StoredConfig:
@@ -54,7 +55,7 @@ class StoredExtractor(Extractor):
         return self.config.gives_tags
 
     def describe(self) -> str:
-        return self.config.model_dump_json()
+        return self.config.model_dump_json(exclude={"clips"})
 
     def read_from(self, settings: TableSettings) -> None:
         """Another detector's features often have the same width, and would give confident nonsense."""
@@ -65,6 +66,8 @@ class StoredExtractor(Extractor):
                 + _ADAPT.format("raw photos or stored --features", "")
             )
         if not settings.features:
+            if config.clips:  # Its rows need no photo, and `regions` refuses any that has one.
+                return
             self._refuse_photos()
         files = open_features(settings.features)
         maker, advice = maker_of(files, settings), _ADAPT.format("these", " --features FILES")

@@ -3,6 +3,7 @@
 from chiasm.models.base import Model
 from chiasm.models.chiasm import Chiasm
 from chiasm.models.oscar import Oscar
+from chiasm.models.scale import Scale
 from chiasm.models.siglip import Siglip
 from chiasm.models.soho import Soho
 from chiasm.models.vilbert import Vilbert
@@ -17,4 +18,5 @@ MODELS: dict[str, type[Model]] = {
     "vilbert": Vilbert,
     "oscar": Oscar,
     "soho": Soho,
+    "scale": Scale,
 }

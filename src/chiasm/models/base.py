@@ -24,8 +24,9 @@ from chiasm.nn.blocks import StackShape
 from chiasm.nn.packing import Tokens
 
 # towers: vectors that can be trained. fusion: layers in which words and photos meet. The others are
-# what some objectives need of those layers: final states of the visual tokens, tags, a visual dictionary.
-Branch = Literal["towers", "fusion", "visual states", "tags", "a dictionary"]
+# what some objectives need of those layers: final states of the visual tokens, tags, a visual dictionary;
+# and an encoder for each of the five modalities.
+Branch = Literal["towers", "fusion", "visual states", "tags", "a dictionary", "modalities"]
 
 
 class Architecture(BaseModel, frozen=True, extra="forbid"):
@@ -46,6 +47,7 @@ class Architecture(BaseModel, frozen=True, extra="forbid"):
     pooler: bool = True  # Without one, the summary is the first token's state.
     asks: bool = False  # A [MASK] is added to the text, for a head to read the answer from.
     word_head: Literal["tied", "untied", "bare"] = "tied"  # bare: the word table alone
+    clip_widths: dict[str, int] = {}  # of the features of the videos and of the sounds, if it reads them
     options: dict[str, Any] = {}  # the fields of its model's `Options`
 
     @classmethod
@@ -117,6 +119,11 @@ class Model(nn.Module, ABC):
         """Whether it may depart from the towers' published training and scores, to get more from few rows."""
         return False
 
+    @property
+    def aligns(self) -> bool:
+        """Whether the vector of one modality can be compared with that of another."""
+        return self.space.is_fitted
+
     @abstractmethod
     def start_from(self, origin: Origin) -> None: ...
 
@@ -169,3 +176,7 @@ class FusionModel(Model):
 
     def forward(self, batch: Batch) -> Encoded:
         return self.fuse(batch, *self.encode(batch))
+
+    def vector(self, batch: Batch, across: bool) -> Tensor:
+        """[B, E], of any length, for each sample as a whole; perhaps to compare `across` modalities."""
+        return self(batch).summary

@@ -1,15 +1,16 @@
 """Samples collated without padding. Batches stay in NumPy until a model encodes them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
 
+from chiasm.config import MODALITIES
 from chiasm.encoders.corpus import Sample
 from chiasm.encoders.extractor import Regions
 from chiasm.encoders.tokenizer import SpecialIds, frame
-from chiasm.nn.packing import to_device
+from chiasm.nn.packing import owners_of, to_device
 
 
 def _none() -> np.ndarray:
@@ -23,6 +24,13 @@ class Words:
     lengths: np.ndarray  # [B]
     hidden: np.ndarray = field(default_factory=_none)  # indices of those to guess,
     hidden_ids: np.ndarray = field(default_factory=_none)  # and what stood there
+    # [words], where a table is a modality of its own: -1 in the text; in the table, 0 for the marks around
+    # it, then 2n + 1 in its nth name and 2n + 2 in that one's value.
+    entities: np.ndarray | None = None
+
+    @property
+    def in_table(self) -> np.ndarray:
+        return np.zeros(len(self.ids), bool) if self.entities is None else self.entities >= 0
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,17 @@ class Visuals:
 
 
 @dataclass(frozen=True)
+class Clips:
+    """The samples' videos, or their sounds. Each one's first token is the mean of its others in view."""
+
+    features: np.ndarray  # [tokens, F]
+    lengths: np.ndarray  # [B], 0 for a sample that has none
+    hidden: np.ndarray = field(
+        default_factory=_none
+    )  # ascending indices of the masked, whose states are read
+
+
+@dataclass(frozen=True)
 class Batch:
     words: Words
     visuals: Visuals
@@ -59,6 +78,8 @@ class Batch:
     # [N, 2] indices of a word and of the region that it names.
     mentions: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     tasks: np.ndarray | None = None  # [B], for a model with task tokens
+    clips: Mapping[str, Clips] = field(default_factory=dict)  # by role
+    fused: bool = True  # If not, only each modality's own vector is wanted.
 
     def reading(self, words: np.ndarray | None = None, visuals: np.ndarray | None = None) -> "Batch":
         """With these final states wanted too."""
@@ -70,6 +91,17 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Modalities:
+    """Of a model that has all five, in the order of `MODALITIES`. All is 0 for one that a sample lacks."""
+
+    present: np.ndarray  # [B, 5]
+    vectors: Tensor  # [B, 5, E] of unit length, each from its own encoder alone
+    weights: Tensor  # [B, 5, 5]: of the contrast between two
+    task_weights: Tensor  # [B, 5]: of the guesses at what is hidden
+    clips: Mapping[str, Tensor] = field(default_factory=dict)  # [len(hidden), W] states, by role
+
+
+@dataclass(frozen=True)
 class Encoded:
     batch: Batch
     summary: Tensor  # [B, summary width], in fp32
@@ -77,6 +109,14 @@ class Encoded:
     visuals: Tensor  # [len(read_visuals), visual width]
     answers: Tensor | None = None  # [B, W]: the state at the [MASK] that a model adds to a question
     codes: Tensor | None = None  # [regions]: each visual token's entry in a dictionary
+    modalities: Modalities | None = None
+
+    def weighed(self, guesses: Tensor, role: str, lengths: np.ndarray, rows: np.ndarray) -> Tensor:
+        """The guesses at these tokens of a modality, times its weight in their samples if it has one."""
+        if self.modalities is None:
+            return guesses
+        owners = to_device(owners_of(lengths)[rows], guesses.device)
+        return guesses * self.modalities.task_weights[owners, MODALITIES.index(role), None]
 
     def words_at(self, rows: np.ndarray) -> Tensor:
         return _at(self.words, self.batch.read_words, rows)

@@ -15,7 +15,7 @@ from chiasm.encoders.corpus import Sample
 from chiasm.encoders.projection import StandardisedLinear
 from chiasm.models.bags import BagSpace
 from chiasm.models.base import Architecture, FusionModel, Origin
-from chiasm.models.batch import Batch, Encoded, Visuals, collate_visuals, collate_words
+from chiasm.models.batch import Batch, Clips, Encoded, Visuals, collate_visuals, collate_words
 from chiasm.models.live_cnn import LiveCnn
 from chiasm.nn.attention import AttentionPlan
 from chiasm.nn.blocks import Prelude, Stack, StackShape
@@ -102,11 +102,14 @@ class BertBased(FusionModel):
         words = collate_words(samples, shape.special, shape.max_text_tokens)
         if shape.asks:  # A text that was cut has lost its own.
             words.ids[np.cumsum(words.lengths) - 2] = shape.special.mask
+        return Batch(words, self.collate_photos(samples))
+
+    def collate_photos(self, samples: Sequence[Sample]) -> Visuals:
         shown = [sample.photos for sample in samples]
         if self.averages_regions and not self.cnn:
             averaged = {photo: photo.averaged() for photo in {photo for photos in shown for photo in photos}}
             shown = [tuple(averaged[photo] for photo in photos) for photos in shown]
-        return Batch(words, collate_visuals(shown, shape.feature_width))
+        return collate_visuals(shown, self.architecture.feature_width)
 
     def asking(self, sentences: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
         """With a [MASK] for the answer as the last word."""
@@ -151,10 +154,10 @@ class BertBased(FusionModel):
     def pick(self, distinct: Tensor, visuals: Visuals) -> Tensor:
         return distinct.index_select(0, to_device(visuals.picks, self.device))
 
-    def hide(self, values: Tensor, visuals: Visuals, stand_in: Tensor) -> Tensor:
-        if not len(visuals.hidden):
+    def hide(self, values: Tensor, tokens: Visuals | Clips, stand_in: Tensor) -> Tensor:
+        if not len(tokens.hidden):
             return values
-        return values.index_put((to_device(visuals.hidden, self.device),), stand_in)
+        return values.index_put((to_device(tokens.hidden, self.device),), stand_in)
 
     def look_up(self, table: nn.Embedding, numbers: np.ndarray) -> Tensor:
         return table(to_device(numbers, self.device))
@@ -162,22 +165,25 @@ class BertBased(FusionModel):
     def normed(self, tokens: Tokens, norm: nn.Module) -> Tokens:
         return Tokens(dropout(norm(tokens.values), self.architecture.dropout * self.training), tokens.lengths)
 
+    def stream(self, batch: Batch, parts: Sequence[Tokens]) -> tuple[Tensor, AttentionPlan, list[np.ndarray]]:
+        """Each sample's parts as one sequence, the words first; its plan; and where their tokens went."""
+        joint, places = join(parts)
+        lengths, device = joint.lengths, self.device
+        if not batch.causal:
+            return joint.values, AttentionPlan(lengths, device), places
+        # The first sentence moves to the end, so that all else is a prefix.
+        is_causal = np.zeros(len(joint.values), bool)
+        is_causal[places[0][batch.words.segments == 0]] = True
+        order = np.lexsort((is_causal, owners_of(lengths)))
+        plan = AttentionPlan.prefix(
+            lengths, np.add.reduceat(~is_causal, starts_of(lengths), dtype=int), device
+        )
+        moved_to = np.argsort(order)
+        return joint.values.index_select(0, to_device(order, device)), plan, [moved_to[p] for p in places]
+
     def one_stream(self, batch: Batch, words: Tokens, visuals: Tokens, *others: Tokens) -> Encoded:
         """Each sample's normed tokens through the layers together."""
-        joint, (word_rows, visual_rows, *_) = join([words, visuals, *others])
-        values, lengths, device = joint.values, joint.lengths, self.device
-        if batch.causal:  # The first sentence moves to the end, so that all else is a prefix.
-            is_causal = np.zeros(len(values), bool)
-            is_causal[word_rows[batch.words.segments == 0]] = True
-            order = np.lexsort((is_causal, owners_of(lengths)))
-            values = values.index_select(0, to_device(order, device))
-            moved_to = np.argsort(order)
-            word_rows, visual_rows = moved_to[word_rows], moved_to[visual_rows]
-            plan = AttentionPlan.prefix(
-                lengths, np.add.reduceat(~is_causal, starts_of(lengths), dtype=int), device
-            )
-        else:
-            plan = AttentionPlan(lengths, device)
+        values, plan, (word_rows, visual_rows, *_) = self.stream(batch, [words, visuals, *others])
         asked = np.cumsum(words.lengths) - 2 if self.architecture.asks else np.empty(0, np.int64)
         wanted = [word_rows[rows] for rows in (starts_of(words.lengths), batch.read_words, asked)]
         wanted.append(visual_rows[batch.read_visuals])

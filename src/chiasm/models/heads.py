@@ -16,7 +16,7 @@ class HeadShape(BaseModel, frozen=True, extra="forbid"):
     inputs: int
     outputs: int
     inner_width: int | None = None  # None for one linear layer
-    activation: Activation = "gelu"
+    activation: Activation | None = "gelu"
     norm_eps: float | None = None  # None for no norm after the activation
 
 
@@ -40,5 +40,6 @@ class Head(nn.Linear):
         with full_precision(states):
             states = states.float()
             if self.dense:
-                states = self.norm(ACTIVATIONS[self.shape.activation](self.dense(states)))
+                states, activation = self.dense(states), self.shape.activation
+                states = self.norm(ACTIVATIONS[activation](states) if activation else states)
             return super().forward(states)

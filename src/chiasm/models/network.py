@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, islice
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from chiasm.console import log, progress
 from chiasm.encoders.corpus import Corpus, Pair, unknown_share
@@ -82,19 +84,15 @@ class Network(nn.Module):
         self, head: Callable[[Encoded], Tensor], corpus: Corpus, pairs: Iterable[Pair], count: int
     ) -> Tensor:
         """What `head` makes of each of `count` pairs: [count, ...], on the CPU."""
-        outputs = []
-        with self.inferring(), progress("Scoring", count) as bar:
-            for some in self.batches(pairs):
-                outputs.append(head(self(self.fusion.collate(corpus.samples(some)))))
-                bar.advance(len(some))
-        return torch.cat(outputs).cpu()
+        return self._over_batches(lambda batch: head(self(batch)), corpus, pairs, count)
 
     def read_by_photo(
         self, head: Callable[[Encoded], Tensor], corpus: Corpus, pairs: Sequence[Pair]
     ) -> Tensor:
         """`read` in the order of `pairs`, wherever those of one photo lie."""
-        first: dict[object, int] = {}  # Tags go with a photo, so rows that differ in them share nothing.
-        shown = zip(corpus.photo_numbers, (row.example.tags for row in corpus.rows), strict=True)
+        first: dict[object, int] = {}  # Tags and clips go with a photo, so rows must agree in them too.
+        beside = ((row.example.tags, row.example.clips) for row in corpus.rows)
+        shown = zip(corpus.photo_numbers, beside, strict=True)
         photos = [first.setdefault(each, row) for row, each in enumerate(shown)]
         order = sorted(range(len(pairs)), key=lambda place: photos[pairs[place].photo])
         # Rows with no photo have nothing to share, and keep to the usual batches.
@@ -112,6 +110,15 @@ class Network(nn.Module):
             self._embed(space.photos, corpus, rows, corpus.photo_numbers),
             corpus.words_of([Pair(row, row) for row in rows.tolist()]),
         )
+
+    def row_vectors(self, corpus: Corpus, across: bool) -> Tensor:
+        """[rows, E] of unit length, on the CPU; perhaps to be compared `across` different modalities."""
+        offers = self.body.offers
+        if "towers" in offers or (across and "modalities" not in offers):
+            both = self.vectors(corpus)  # A sum stays in the space, whatever inputs a row lacks.
+            return F.normalize(both.texts + both.photos).cpu()
+        vector = partial(self.fusion.vector, across=across)
+        return F.normalize(self._over_batches(vector, corpus, corpus.own_pairs(), len(corpus)))
 
     def text_vectors(self, corpus: Corpus, rows: np.ndarray) -> Tensor:
         return self._embed(self.body.space.texts, corpus, rows, corpus.text_numbers)
@@ -134,6 +141,16 @@ class Network(nn.Module):
         if (unknown := unknown_share(corpus.tokenizer, corpus.rows)) > TOLERABLE_UNKNOWN_SHARE:
             log.warning(f"This model cannot spell {unknown:.0%} of the text.")
         return len(cut)
+
+    def _over_batches(
+        self, function: Callable[[Batch], Tensor], corpus: Corpus, pairs: Iterable[Pair], count: int
+    ) -> Tensor:
+        outputs = []
+        with self.inferring(), progress("Scoring", count) as bar:
+            for some in self.batches(pairs):
+                outputs.append(function(self.fusion.collate(corpus.samples(some))))
+                bar.advance(len(some))
+        return torch.cat(outputs).cpu()
 
     def _embed(
         self,

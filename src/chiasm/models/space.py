@@ -32,7 +32,7 @@ class Vectors:
         return Vectors(self.texts[index], self.photos[index], [self.words[row] for row in rows])
 
     def without(self, hidden: Sequence[Hidden]) -> "Vectors":
-        shown = np.array(hidden, str)[:, None] != np.array(["text", "image"])  # [N, 2]
+        shown = np.array([("text" not in each, "image" not in each) for each in hidden], bool).reshape(-1, 2)
         text, image = to_device(shown, self.texts.device).T[..., None]
         words = [ids if kept else ids[:0] for ids, kept in zip(self.words, shown[:, 0], strict=True)]
         return Vectors(self.texts * text, self.photos * image, words)

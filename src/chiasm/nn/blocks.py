@@ -128,6 +128,13 @@ class Stack(nn.Module):
         )
         return self.final_norm(states).index_select(0, to_device(order, states.device))
 
+    def over(self, tokens: Tokens, causal: bool = False) -> Tokens:
+        """The final states of each sequence on its own. Empty ones cost nothing."""
+        if not self.blocks or not tokens.lengths.any():
+            return tokens
+        plan = AttentionPlan.within(tokens.lengths[tokens.lengths > 0], tokens.values.device, causal)
+        return Tokens(self(tokens.values.float(), plan), tokens.lengths)
+
     def below(self, tokens: Tensor, plan: AttentionPlan, top: int) -> Tensor:
         """[T, W] through all but the `top` blocks."""
         return self.through(tokens, plan, slice(len(self.blocks) - top))[: len(tokens)]
@@ -154,12 +161,6 @@ class Prelude(Stack):
         for name, weight in self.named_parameters():
             if name.endswith(("out.weight", "contract.weight")):
                 nn.init.zeros_(weight)
-
-    def over(self, tokens: Tokens, causal: bool = False) -> Tokens:
-        if not self.blocks or not tokens.lengths.any():
-            return tokens
-        plan = AttentionPlan.within(tokens.lengths[tokens.lengths > 0], tokens.values.device, causal)
-        return Tokens(self(tokens.values.float(), plan), tokens.lengths)
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -43,7 +43,7 @@ class Objective(ABC):
     needs: ClassVar[Branch]
     # A training takes one objective of each kind: two would corrupt the same thing.
     kind: ClassVar[str | None] = None
-    learns_from: ClassVar[str | None] = None  # "text" or "image", if rows with only that are of use to it
+    learns_from: ClassVar[str | None] = None  # a modality, if rows with only that are of use to it
     needs_classes: ClassVar[bool] = False  # a detector's, for each region
 
     def __init__(self, settings: TrainingSettings, labels: LabelSet) -> None:
@@ -71,6 +71,7 @@ class FusionObjective(Objective):
     pairs_per_row = 1
     has_own_pass: ClassVar[bool] = False  # It cannot share a batch with the others.
     needs_rivals: ClassVar[bool] = False  # Its wrong pairs are hard ones, with or without towers.
+    reads_fused: ClassVar[bool] = True  # If no objective does, a model may skip its joint layers.
 
     def mask(
         self, fusion: FusionModel, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
@@ -81,6 +82,20 @@ class FusionObjective(Objective):
     @abstractmethod
     def loss(self, network: Network, encoded: Encoded, targets: Targets) -> Tensor:
         """The sum over the targets. The caller divides by the whole step's count."""
+
+
+class SpanningObjective(FusionObjective):
+    """It shares the others' pass, but its loss sets the samples of a whole step against each other."""
+
+    @abstractmethod
+    def outputs(self, encoded: Encoded) -> Tensor:
+        """[B, D]: all that the loss needs of each sample."""
+
+    @abstractmethod
+    def mean_loss(self, outputs: Tensor, targets: np.ndarray) -> Tensor: ...
+
+    def loss(self, network: Network, encoded: Encoded, targets: Targets) -> Tensor:
+        return len(targets.values) * self.mean_loss(self.outputs(encoded), targets.values)
 
 
 class VectorObjective(Objective):
@@ -137,6 +152,8 @@ def prepare_lesson(
         if found is not None:
             targets[objective.name] = found
     batch = fusion.collate(corpus.samples(pairs))
+    if objectives and not any(each.reads_fused for each in objectives):
+        batch = replace(batch, fused=False)
     for objective in objectives:
         batch, found = objective.mask(fusion, batch, pairs, corpus, rngs)
         if found is not None:

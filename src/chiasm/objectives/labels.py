@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from chiasm.config import TrainingSettings
 from chiasm.data.labels import LabelSet
-from chiasm.encoders.corpus import Corpus, Pair
+from chiasm.encoders.corpus import WORDS, Corpus, Pair
 from chiasm.models.base import Model
 from chiasm.models.batch import Encoded
 from chiasm.models.network import Network
@@ -30,7 +30,7 @@ from chiasm.objectives.base import (
 )
 from chiasm.objectives.probe import Probe
 
-_HIDDEN_SHARE = 0.1  # of the rows lose their photos, and as many their words
+_HIDDEN_SHARE = 0.1  # of the rows lose their photos, and as many their words, or each other modality
 # Each penalty, with how far the likeness to the labels' names still counts; see `ProbeInputs.likeness`.
 # Few rows need both. Left to the fit, the likeness comes to count for too much.
 _FITS = {10.0: (1.0, 0.5, 1.0), 1.0: (0.4, 0.5, 1.0), 0.1: (0.2, 0.5, 1.0)}
@@ -48,7 +48,7 @@ class _Labelled(Objective):
     def pair(self, pairs: list[Pair], corpus: Corpus, rngs: Generators) -> tuple[list[Pair], Targets]:
         """Hiding an input now and then teaches the model to do without it."""
         if self.hides_inputs:
-            pairs = [_hide(pair, corpus, rng.random()) for pair, rng in zip(pairs, rngs, strict=True)]
+            pairs = [_hide(pair, corpus, rng) for pair, rng in zip(pairs, rngs, strict=True)]
         return pairs, Targets(self.labels.matrix([corpus.rows[pair.text] for pair in pairs]))
 
     def loss_sum(self, logits: Tensor, truth: Tensor) -> Tensor:
@@ -93,8 +93,8 @@ class VectorLabels(_Labelled, VectorObjective):
         whole = network.vectors(training, rows)
         probe.fit_inputs(whole, training.tower_texts)
         # Each row in full, and some once more with an input hidden.
-        hidden = [_hide(Pair(row, row), training, rng.random()).hidden for row in rows.tolist()]
-        copies = np.flatnonzero(hidden)
+        hidden = [_hide(Pair(row, row), training, rng).hidden for row in rows.tolist()]
+        copies = np.flatnonzero([len(each) for each in hidden])
         inputs = probe.inputs(
             Vectors.joined([whole, whole.at(copies).without([hidden[at] for at in copies])])
         )
@@ -130,7 +130,11 @@ def _rows_to_fit(corpus: Corpus, rng: np.random.Generator) -> np.ndarray:
     return np.sort(sorted(rng.permutation(len(corpus)).tolist(), key=is_plenty)[:_MOST_FITTED_ROWS])
 
 
-def _hide(pair: Pair, corpus: Corpus, draw: float) -> Pair:
-    if draw < 2 * _HIDDEN_SHARE and corpus.has_words(pair) and corpus.photos_of(pair):
-        return replace(pair, hidden="image" if draw < _HIDDEN_SHARE else "text")
+def _hide(pair: Pair, corpus: Corpus, rng: np.random.Generator) -> Pair:
+    if corpus.store.extractor.clip_rules:
+        had = corpus.rows[pair.text].example.modalities
+        hidden = tuple(role for role in had if rng.random() < _HIDDEN_SHARE)
+        return pair if hidden == had else replace(pair, hidden=hidden)
+    if (draw := rng.random()) < 2 * _HIDDEN_SHARE and corpus.has_words(pair) and corpus.photos_of(pair):
+        return replace(pair, hidden=("image",) if draw < _HIDDEN_SHARE else WORDS)
     return pair

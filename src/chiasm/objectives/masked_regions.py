@@ -27,18 +27,8 @@ class MaskedRegions(FusionObjective):
     needs_classes: ClassVar[bool] = True
 
     def new_head(self, model: Model) -> nn.Module:
-        assert isinstance(model, BertBased)
-        shape, width = model.architecture, model.visual_width
-        outputs = shape.region_classes if self.needs_classes else shape.feature_width
-        return Head(
-            HeadShape(
-                reads="visuals",
-                inputs=width,
-                inner_width=width,
-                outputs=outputs,
-                norm_eps=shape.stack.norm_eps,
-            )
-        )
+        shape = model.architecture
+        return guessing_head(model, shape.region_classes if self.needs_classes else shape.feature_width)
 
     def mask(
         self, fusion: FusionModel, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
@@ -67,6 +57,7 @@ class MaskedRegions(FusionObjective):
 
     def loss(self, network: Network, encoded: Encoded, targets: Targets) -> Tensor:
         guesses = cast(Head, network.heads[self.head]).of(encoded.visuals_at(targets.rows))
+        guesses = encoded.weighed(guesses, "image", encoded.batch.visuals.lengths, targets.rows)
         return self.compare(cast(BertBased, network.body), guesses, targets.beside(guesses).float())
 
     @abstractmethod
@@ -96,9 +87,13 @@ class RegionFeatures(MaskedRegions):
     needs_classes = False
 
     def compare(self, model: BertBased, guesses: Tensor, truth: Tensor) -> Tensor:
-        typical = model.appearance
-        centred = truth.unflatten(1, (typical.in_features, -1)) - typical.mean[:, None]
-        return F.mse_loss(guesses, centred.flatten(1) / typical.deviation, reduction="sum") / truth.shape[1]
+        return model.appearance.error(guesses, truth)
+
+
+def guessing_head(model: Model, outputs: int) -> Head:
+    assert isinstance(model, BertBased)
+    width, eps = model.visual_width, model.architecture.stack.norm_eps
+    return Head(HeadShape(reads="visuals", inputs=width, inner_width=width, outputs=outputs, norm_eps=eps))
 
 
 def maskable_regions(visuals: Visuals) -> np.ndarray:

@@ -15,7 +15,7 @@ from chiasm.models.batch import Batch, Encoded, Words
 from chiasm.models.network import Network
 from chiasm.nn.packing import starts_of
 from chiasm.objectives.base import FusionObjective, Generators, Targets, of_true_pairs
-from chiasm.objectives.word_head import WORD_HEAD, WordHead, word_head, word_logits
+from chiasm.objectives.word_head import WORD_HEAD, WordHead, word_guesses, word_head
 
 _SPAN_END_CHANCE, _LONGEST_SPAN = 0.2, 10  # Joshi et al., 2020, arXiv:1907.10529
 
@@ -23,7 +23,7 @@ _SPAN_END_CHANCE, _LONGEST_SPAN = 0.2, 10  # Joshi et al., 2020, arXiv:1907.1052
 class MaskedWords(FusionObjective):
     name = head = WORD_HEAD
     kind: ClassVar[str | None] = "word mask"
-    learns_from = "text"
+    learns_from: ClassVar[str] = "text"
 
     def new_head(self, model: Model) -> nn.Module:
         return WordHead(model)
@@ -63,7 +63,7 @@ class MaskedWords(FusionObjective):
         return chosen, chosen
 
     def loss(self, network: Network, encoded: Encoded, targets: Targets) -> Tensor:
-        logits = word_logits(network, encoded.words_at(targets.rows))
+        logits = word_guesses(network, encoded, targets.rows, self.learns_from)
         return F.cross_entropy(logits, word_head(network).choices_of(targets.beside(logits)), reduction="sum")
 
 
@@ -122,16 +122,20 @@ class SequenceToSequence(MaskedWords):
 
 
 def maskable(words: Words, special: SpecialIds) -> np.ndarray:
-    return ~np.isin(words.ids, [special.start, special.end, special.unknown, special.mask])
+    """A table of its own is left to `masked-entities`."""
+    return ~np.isin(words.ids, [special.start, special.end, special.unknown, special.mask]) & ~words.in_table
 
 
 def hide_words(batch: Batch, chosen: np.ndarray, shown: np.ndarray | int) -> Batch:
     """Put `shown` in place of the `chosen` words."""
-    ids = batch.words.ids.copy()
-    ids[chosen] = shown
-    return replace(
-        batch, words=replace(batch.words, ids=ids, hidden=chosen, hidden_ids=batch.words.ids[chosen])
+    words = batch.words
+    ids, hidden, truth = (
+        words.ids.copy(),
+        np.r_[words.hidden, chosen],
+        np.r_[words.hidden_ids, words.ids[chosen]],
     )
+    ids[chosen] = shown
+    return replace(batch, words=replace(words, ids=ids, hidden=hidden, hidden_ids=truth))
 
 
 def _first_pieces(words: Words, corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:

@@ -2,10 +2,12 @@
 
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from chiasm.models.base import FusionModel, Model
+from chiasm.models.batch import Encoded
 from chiasm.models.network import Network
 from chiasm.nn.blocks import ACTIVATIONS, initialise
 from chiasm.nn.linear import linear
@@ -58,3 +60,9 @@ def word_head(network: Network) -> WordHead:
 
 def word_logits(network: Network, states: Tensor) -> Tensor:
     return word_head(network)(states, network.fusion)
+
+
+def word_guesses(network: Network, encoded: Encoded, rows: np.ndarray, role: str = "text") -> Tensor:
+    """The logits at these words of the text or of the table, as its loss sees them."""
+    logits = word_logits(network, encoded.words_at(rows))
+    return encoded.weighed(logits, role, encoded.batch.words.lengths, rows)

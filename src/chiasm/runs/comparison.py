@@ -8,7 +8,10 @@ _TITLES = {
     "validation": "Result",
     "vectors_only": "Vectors only",
     "text_only": "Text only",
+    "table_only": "Table only",
     "image_only": "Image only",
+    "video_only": "Video only",
+    "audio_only": "Audio only",
 }
 # In points of accuracy.
 _NEARLY_AS_GOOD, _CLEARLY_BETTER = 3.0, 3.0
@@ -20,7 +23,7 @@ def comparison(metrics: Mapping[str, Any]) -> dict[str, dict[str, float]]:
 
 
 def leak_note(metrics: Mapping[str, Any]) -> str | None:
-    if "text_only" not in metrics:
+    if "text_only" not in metrics or "image_only" not in metrics:
         return None
     whole, text, image = (metrics[key]["accuracy"] for key in ("validation", "text_only", "image_only"))
     if text < whole - _NEARLY_AS_GOOD or text < image + _CLEARLY_BETTER:

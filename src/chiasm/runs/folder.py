@@ -20,12 +20,12 @@ from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import RunError, first_line
 from chiasm.files import replacing, write_json
 from chiasm.models import MODELS
-from chiasm.models.base import Architecture
+from chiasm.models.base import Architecture, Branch
 from chiasm.models.heads import Head, HeadShape
 from chiasm.models.network import Network
 from chiasm.nn.hardware import Hardware
 from chiasm.objectives.word_head import WORD_HEAD, WordHead
-from chiasm.tasks import TASKS
+from chiasm.tasks import TASKS, find_task
 from chiasm.tasks.base import Task
 
 FORMAT_VERSION = 1
@@ -45,8 +45,14 @@ class RunConfig(BaseModel, frozen=True, extra="forbid"):
     data_digest: str
     settings: Settings
 
+    @property
+    def offers(self) -> frozenset[Branch]:
+        """Its model's, with tags only if it reads them."""
+        return MODELS[self.model].offers - ({"tags"} if not self.settings.tags else set())
+
     def new_task(self, name: str | None = None) -> Task:
-        return TASKS[name or self.task](self.settings, self.labels, MODELS[self.model].offers)
+        offers = MODELS[self.model].offers
+        return find_task(name or self.task, offers)(self.settings, self.labels, offers)
 
     def new_extractor(self, folder: Path, hardware: Hardware) -> Extractor:
         if isinstance(self.extractor, TowersConfig):

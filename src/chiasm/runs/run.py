@@ -10,7 +10,7 @@ from typing import Any
 from chiasm.config import HardwareSettings, PathLike, TableSettings, flag, read_settings
 from chiasm.console import log
 from chiasm.data import photos
-from chiasm.data.columns import INPUT_ROLES, Needs
+from chiasm.data.columns import Needs
 from chiasm.data.labels import LabelSet
 from chiasm.data.rows import (
     Row,
@@ -27,14 +27,14 @@ from chiasm.encoders.corpus import Corpus, spread
 from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import DataError, RunError, SettingsError, listing, suggest
-from chiasm.models import MODELS
 from chiasm.models.network import Network
 from chiasm.nn.hardware import choose_hardware
 from chiasm.objectives import OBJECTIVES
-from chiasm.runs import embedding
 from chiasm.runs.folder import RunFolder
+from chiasm.runs.requests import Modalities, named_modalities, needs_of, readable, task_on_vectors
 from chiasm.tasks import Pretraining, find_task
 from chiasm.tasks.base import Task
+from chiasm.tasks.subsets import require_alignment
 
 _PHOTOS_TO_CHECK = 256
 
@@ -74,19 +74,24 @@ class Run:
         split: str | None = None,
         max_photos: int | None = None,
         candidates: int | None = None,
+        query: Modalities | None = None,
+        gallery: Modalities | None = None,
+        clusters: int | None = None,
         labels: Sequence[str] | None = None,
         score_unknown_labels: bool = False,
         **settings: Any,
     ) -> dict[str, float]:
         """Scores in percent, with counts of the rows that were used, skipped and cut.
 
-        `split` defaults to `test`, else `val`, else all rows, by what the data marks.
+        `split` defaults to `test`, else `val`, else all rows, by what the data marks. Retrieval goes from
+        the modalities of `query` to those of `gallery`; the task `cluster` groups by those of `query`.
         """
         reading = self._reading(settings)
         for name, count in ("max_photos", max_photos), ("candidates", candidates):
             if count is not None and count < 1:
                 raise SettingsError(f"{flag(name)} must be at least 1.")
-        run, chosen = self._for(task, labels, data, reading)
+        on_vectors = None if labels else task_on_vectors(self.config, task, query, gallery, clusters)
+        run, chosen = (self, on_vectors) if on_vectors else self._for(task, labels, data, reading)
         if candidates:
             chosen.settings = chosen.settings.model_copy(update={"candidates": candidates})
         rows = run._read(data, chosen, run._needs(chosen, with_targets=True), reading, split)
@@ -113,20 +118,29 @@ class Run:
         image: Any = None,
         text: str | None = None,
         table: Mapping[str, Any] | None = None,
+        video: Any = None,
+        audio: Any = None,
         tags: Sequence[str] | None = None,
         task: str | None = None,
+        query: Modalities | None = None,
+        gallery: Modalities | None = None,
+        clusters: int | None = None,
         labels: Sequence[str] | None = None,
         split: str | None = None,
         **settings: Any,
     ) -> Any:
-        """One prediction for `image`, `text` and `table`; or a list, one for each row of `data`.
+        """One prediction for `image`, `text` and so on; or a list, one for each row of `data`.
 
-        An image is a path, bytes, a PIL image or an array. A row of `data` that cannot be read
-        keeps its place in the list, with an `error`. `labels` are a zero-shot model's classes.
+        A file is a path or bytes, and an image may also be a PIL image or an array. A row of `data` that
+        cannot be read keeps its place in the list, with an `error`. `labels` are a zero-shot model's classes.
         """
         reading = self._reading(settings)
-        given = _one_or_the_other(data, image=image, text=text, table=table, tags=tags)
-        run, chosen = self._for(task or find_task(self.config.task).predicts_as, labels, data, reading)
+        given = _one_or_the_other(
+            data, image=image, text=text, table=table, video=video, audio=audio, tags=tags
+        )
+        task = task or (find_task(self.config.task).predicts_as if clusters is None else None)
+        on_vectors = None if labels else task_on_vectors(self.config, task, query, gallery, clusters)
+        run, chosen = (self, on_vectors) if on_vectors else self._for(task, labels, data, reading)
         needs = run._needs(chosen, with_targets=False)
         if given:
             corpus = run._extract([_one_row(given, needs, reading)], shared=False, fusion_only=True)[1]
@@ -142,29 +156,29 @@ class Run:
         image: Any = None,
         text: str | None = None,
         table: Mapping[str, Any] | None = None,
-        of: str = "joint",
+        video: Any = None,
+        audio: Any = None,
+        of: Modalities = "joint",
         split: str | None = None,
         **settings: Any,
     ) -> Any:
-        """A unit vector `of` the image, the text or both (joint), as a NumPy array.
+        """A unit vector `of` some modalities, or of all that there are (joint), as a NumPy array.
 
         For `data`, a list with each row's `id` and `vector`, or its `error`.
         """
-        reading = self._reading(settings, of_photos=of != "text")
-        needs, given = embedding.needs_of(of), _one_or_the_other(data, image=image, text=text, table=table)
-        if "towers" not in MODELS[self.config.model].offers:  # It knows only what it was trained on.
-            needs = Needs(
-                needs.required,
-                tuple(role for role in needs.optional if role in self.config.sources),
-                welcome=("tags",) * (of == "joint" and self.extractor.gives_tags),
-            )
+        roles = tuple(readable(self.config) if of == "joint" else named_modalities(self.config, of, "of"))
+        reading = self._reading(settings, of_photos="image" in roles)
+        given = _one_or_the_other(data, image=image, text=text, table=table, video=video, audio=audio)
+        needs = Needs(optional=roles, welcome=("tags",) * (of == "joint" and self.extractor.gives_tags))
         if given:
             rows = [_one_row(given, needs, reading)]
         else:
             rows = self._read(data, self.config.new_task(), needs, reading, split or "all")
-        embedding.require_vectors(self.model, of)
+        # A model with an encoder for each modality has vectors of any of them, aligned or not.
+        if (across := of != "joint") and "modalities" not in self.config.offers:
+            require_alignment(self.model)
         rows, corpus, _ = self._extract(rows, shared=not given)
-        vectors = iter(embedding.embed_rows(self.model, corpus, of))
+        vectors = iter(self.model.row_vectors(corpus, across).numpy())
         if given:
             return next(vectors)
         return [
@@ -213,16 +227,7 @@ class Run:
         return self, chosen
 
     def _needs(self, task: Task, with_targets: bool) -> Needs:
-        """The inputs that training read. One that it never saw missing may not be missing now."""
-        required = [role for role in task.needs.required if with_targets or role in INPUT_ROLES]
-        read = [role for role in task.needs_with(tags=True).optional if role in self.config.sources]
-        relied_on = () if task.hides_inputs else self.config.always_filled
-        return Needs(
-            (*required, *(role for role in read if role in relied_on)),
-            tuple(role for role in read if role not in relied_on),
-            every_column=True,
-            welcome=("tags",) * self.extractor.gives_tags,
-        )
+        return needs_of(self.config, task, with_targets)
 
     def _read(
         self, data: Data, task: Task, needs: Needs, reading: TableSettings, split: str | None
@@ -290,6 +295,8 @@ def _heading(row: Row) -> dict[str, str]:
     """Enough for a reader of the predictions to tell which row one is for."""
     paths = [str(picture.source) for picture in row.example.pictures if isinstance(picture.source, Path)]
     cells = {"id": row.id, "image": writable("; ".join(paths)), "text": row.example.text}
+    clips = (clip for clip in row.example.clips if isinstance(clip.source, Path) and not clip.is_track)
+    cells |= {clip.role: writable(str(clip.source)) for clip in clips}
     return {name: cell for name, cell in cells.items() if cell}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -105,7 +106,8 @@ class ZeroShot(Run):
 
     def _needs(self, task: Task, with_targets: bool) -> Needs:
         """Any of the inputs will do."""
-        return Needs(super()._needs(task, with_targets).required, task.needs.optional)
+        needs = super()._needs(task, with_targets)
+        return replace(needs, every_column=False) if isinstance(task, Classify) else needs
 
     def _read(
         self, data: Data, task: Task, needs: Needs, reading: TableSettings, split: str | None

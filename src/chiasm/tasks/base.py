@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from chiasm.config import TrainingSettings
+from chiasm.config import CLIP_ROLES, TrainingSettings
 from chiasm.data.columns import Needs
 from chiasm.data.labels import LabelSet
 from chiasm.data.rows import Row
@@ -46,11 +46,24 @@ class Assessment:
     exhibits: list[Exhibit]
     parts: dict[str, Scores] = field(default_factory=dict)  # What less than the whole would score.
     galleries: list[Gallery] = field(default_factory=list)
+    # The mean weight of each modality's contrast with each other one, where any row has both.
+    modality_weights: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Assessment"]) -> "Assessment":
+        return cls(
+            {name: value for part in parts for name, value in part.scores.items()},
+            sum(part.merit for part in parts),
+            [exhibit for part in parts for exhibit in part.exhibits],
+            galleries=[gallery for part in parts for gallery in part.galleries],
+            modality_weights={role: row for part in parts for role, row in part.modality_weights.items()},
+        )
 
 
 class Task(ABC):
     name: ClassVar[str]
     needs: ClassVar[Needs]
+    scored_by: ClassVar[tuple[str, ...]] = ()  # Columns that give `evaluate` more scores, if they are there.
     predicts_as: ClassVar[str | None] = None  # another task's name, when this one has no answers of its own
     text_describes_photo: ClassVar[bool] = False
     guarded_scores: ClassVar[tuple[str, ...]] = ()  # No checkpoint with one below the start's is kept.
@@ -61,9 +74,10 @@ class Task(ABC):
         self.settings, self.labels, self.offers = settings, labels, offers
 
     @classmethod
-    def needs_with(cls, tags: bool) -> Needs:
-        """Its columns, for a model that reads `tags` or does not."""
-        return replace(cls.needs, optional=(*cls.needs.optional, "tags")) if tags else cls.needs
+    def needs_for(cls, offers: frozenset[Branch]) -> Needs:
+        """Its columns, with those that only some models read."""
+        further = ("tags",) * ("tags" in offers) + CLIP_ROLES * ("modalities" in offers)
+        return replace(cls.needs, optional=(*cls.needs.optional, *further))
 
     @classmethod
     def labels_in(cls, rows: Sequence[Row]) -> LabelSet:
@@ -75,8 +89,8 @@ class Task(ABC):
 
     @property
     def hides_inputs(self) -> bool:
-        """Whether training hides a photo or a text now and then, so that the model can do without either."""
-        return False
+        """Whether training hides an input now and then, or the model can otherwise do without any."""
+        return "modalities" in self.offers
 
     @abstractmethod
     def all_objectives(self) -> list[Objective]: ...
@@ -86,9 +100,9 @@ class Task(ABC):
         return [each for each in self.all_objectives() if each.needs in self.offers]
 
     @property
-    @abstractmethod
     def validation_passes(self) -> int:
         """Through the fusion layers, for each validation row."""
+        return 1
 
     def fit(self, network: Network, training: Corpus, validation: Corpus) -> bool:
         """Between the start and the first step: solve what needs no steps. Returns whether anything did."""

@@ -1,19 +1,20 @@
-"""A row's label or labels, from any of its photos, text and table fields."""
+"""A row's label or labels, from any of the modalities that it has."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm.config import TrainingSettings
+from chiasm.config import MODALITIES, TrainingSettings
 from chiasm.console import log
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.labels import LabelSet
-from chiasm.data.rows import Row
-from chiasm.encoders.corpus import Corpus, Hidden, sentences_of
+from chiasm.data.rows import Row, modalities_in
+from chiasm.encoders.corpus import WORDS, Corpus, Hidden, sentences_of
 from chiasm.errors import DataError
 from chiasm.metrics.classification import accuracy, calibration_error, macro_f1, micro_f1
 from chiasm.models.network import Network
@@ -25,7 +26,6 @@ from chiasm.tasks.base import Assessment, Exhibit, Prediction, Scores, Task, som
 
 _LABELS_IN_PREDICTION = 10
 _ROWS_AT_ONCE = 2048
-_ABLATIONS: dict[str, Hidden] = {"text_only": "image", "image_only": "text"}
 _BALANCES = (0.0, 0.25, 0.5, 1.0)
 _SEPARATORS = "|;,，；、"
 
@@ -67,7 +67,7 @@ class Classify(Task):
 
     @property
     def hides_inputs(self) -> bool:
-        return "towers" in self.offers  # The models that read regions train as they were published.
+        return "towers" in self.offers or super().hides_inputs  # The others train as they were published.
 
     def all_objectives(self) -> list[Objective]:
         return [kind(self.settings, self.labels, self.hides_inputs) for kind in (VectorLabels, SummaryLabels)]
@@ -88,9 +88,10 @@ class Classify(Task):
         else:
             logits = self._logits(network, corpus, vectors := self._vectors(network, corpus))
         scores, parts = self._scores(network, logits, truth), {}
-        if any(corpus.digests) and corpus.texts_to_extract():
-            for name, hidden in _ABLATIONS.items():
-                parts[name] = self._scores(network, self._logits(network, corpus, vectors, hidden), truth)
+        for role, hidden in self._ablations(corpus).items():
+            parts[f"{role}_only"] = self._scores(
+                network, self._logits(network, corpus, vectors, hidden), truth
+            )
         # On few rows the loss tells checkpoints apart far more surely than a count of errors does.
         chances = self._chances(logits - self._lift_in_logits(network)).double()
         known = torch.from_numpy(truth[:, : chances.shape[1]])
@@ -109,6 +110,15 @@ class Classify(Task):
 
     def predict(self, network: Network, corpus: Corpus) -> list[Prediction]:
         return self._answers(network, self._logits(network, corpus, self._vectors(network, corpus)))
+
+    def _ablations(self, corpus: Corpus) -> dict[str, Hidden]:
+        """What to hide, to leave each input alone."""
+        if "modalities" in self.offers:
+            had = modalities_in(corpus.rows)
+            return {role: tuple(each for each in MODALITIES if each != role) for role in had if had[1:]}
+        return (
+            {"text": ("image",), "image": WORDS} if any(corpus.digests) and corpus.texts_to_extract() else {}
+        )
 
     def _tune(
         self, network: Network, corpus: Corpus, truth: np.ndarray, start: Scores
@@ -145,7 +155,7 @@ class Classify(Task):
         return network.vectors(corpus) if "towers" in self.offers else None
 
     def _logits(
-        self, network: Network, corpus: Corpus, vectors: Vectors | None, hidden: Hidden = ""
+        self, network: Network, corpus: Corpus, vectors: Vectors | None, hidden: Hidden = ()
     ) -> Tensor:
         blend = network.blend
         logits = (self._lift_in_logits(network) + float(blend.shift)).repeat(len(corpus), 1)
@@ -204,7 +214,7 @@ def _by_towers(network: Network, vectors: Vectors) -> Tensor:
     return torch.cat([probe(vectors.at(rows[at : at + _ROWS_AT_ONCE])).cpu() for at in rows[::_ROWS_AT_ONCE]])
 
 
-def _by_fusion(network: Network, corpus: Corpus, hidden: Hidden = "") -> Tensor:
+def _by_fusion(network: Network, corpus: Corpus, hidden: Hidden = ()) -> Tensor:
     return network.read_by_photo(network.heads[SummaryLabels.head], corpus, corpus.own_pairs(hidden))
 
 
@@ -214,9 +224,13 @@ def _as_tuple(label: str | list[str]) -> tuple[str, ...]:
 
 def _exhibit(corpus: Corpus, row: int, answer: Prediction, right: bool) -> Exhibit:
     predicted = f"{', '.join(_as_tuple(answer['label'])) or 'none'} ({answer['confidence']:.0%})"
+    example = corpus.rows[row].example
+    clips = [
+        f"{c.role}: {c.source.name}" for c in example.clips if isinstance(c.source, Path) and not c.is_track
+    ]
     return Exhibit(
         right,
-        " | ".join(filter(None, sentences_of(corpus.rows[row].example))),
+        " | ".join(filter(None, [*sentences_of(example), *clips])),
         [(digest, "") for digest in corpus.digests[row]],
         [("Label", ", ".join(corpus.rows[row].labels) or "none"), ("Predicted", predicted)],
     )

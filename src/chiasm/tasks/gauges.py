@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from chiasm.config import MODALITIES
 from chiasm.console import progress
 from chiasm.encoders.corpus import Corpus, Pair
 from chiasm.metrics.classification import accuracy
@@ -17,7 +18,7 @@ from chiasm.models.soho import Soho
 from chiasm.nn.packing import owners_of, positions_of, starts_of, to_device
 from chiasm.objectives.base import FusionObjective, Lesson, VectorObjective, prepare_lesson
 from chiasm.objectives.masked_words import hide_words, maskable
-from chiasm.objectives.word_head import word_head, word_logits
+from chiasm.objectives.word_head import word_guesses, word_head
 from chiasm.tasks.base import Assessment, Exhibit, Gallery, some_of_each
 
 # Fixed, whatever `--mask-rate` and `--seed` are, so that runs can be compared.
@@ -49,7 +50,7 @@ def gauge_words(network: Network, corpus: Corpus, causal: bool) -> Assessment:
             for side, batch in enumerate(batches):
                 at = starts_of(batch.words.lengths)[owners] + places  # Another photo brings other tags.
                 masked = replace(hide_words(batch, at, special.mask).reading(at), causal=causal)
-                logits = word_logits(network, network(masked).words)
+                logits = word_guesses(network, network(masked), at)
                 choices = head.choices_of(to_device(truth, fusion.device))
                 nats[side] += float(F.cross_entropy(logits, choices, reduction="sum"))
                 guesses.append(head.words_of(logits.argmax(1)).tolist())
@@ -154,6 +155,21 @@ def gauge_dictionary(network: Network, corpus: Corpus) -> Assessment:
         for code in sorted(behind, key=lambda code: -len(behind[code]))[:_ENTRIES_SHOWN]
     ]
     return Assessment(scores, 0.0, [], galleries=galleries)
+
+
+def gauge_weights(network: Network, corpus: Corpus) -> Assessment:
+    """The mean of the score matrix, each entry over the rows that have both its modalities."""
+    sums, counts = np.zeros((2, len(MODALITIES), len(MODALITIES)))
+    for pairs in network.batches(corpus.own_pairs()):
+        found = network(replace(network.fusion.collate(corpus.samples(pairs)), fused=False)).modalities
+        sums += found.weights.sum(0).cpu().numpy()
+        counts += (found.present[:, :, None] & found.present[:, None]).sum(0)
+    means = {
+        role: {other: sums[i, j] / counts[i, j] for j, other in enumerate(MODALITIES) if counts[i, j]}
+        for i, role in enumerate(MODALITIES)
+        if counts[i, i]
+    }
+    return Assessment({}, 0.0, [], modality_weights=means)
 
 
 def _of_losses(losses: dict[str, float]) -> Assessment:

@@ -105,6 +105,11 @@ class Pretraining(Task):
                 raise DataError(f"{TwoCaptionMatch.name} needs several captions for each photo. Use match.")
 
     @classmethod
+    def usable(cls, names: Sequence[str], rows: Sequence[Row]) -> list[str]:
+        """Those of a model's default objectives that these rows give something to learn from."""
+        return list(names)
+
+    @classmethod
     def require_use(cls, rows: Sequence[Row], names: Sequence[str]) -> None:
         """Rows that no objective reads would only take the place of pairs."""
         used = {OBJECTIVES[name].learns_from for name in names} | {
@@ -126,7 +131,13 @@ class Pretraining(Task):
         Retrieval(self.settings, self.labels, self.offers).refresh(network, training.paired)
 
     def validate(self, network: Network, corpus: Corpus, start: Scores | None = None) -> Assessment:
-        objectives, parts = self.objectives(), []
+        parts = self.gauge_pairs(network, corpus, self.objectives())
+        if self._retrieves:
+            parts.append(Retrieval(self.settings, self.labels, self.offers).validate(network, corpus, start))
+        return Assessment.joined(parts)
+
+    def gauge_pairs(self, network: Network, corpus: Corpus, objectives: list[Objective]) -> list[Assessment]:
+        parts = []
         of_words = [each for each in objectives if isinstance(each, MaskedWords)]
         of_regions = [e for e in objectives if isinstance(e, FusionObjective) and e.learns_from == "image"]
         with network.inferring():
@@ -142,11 +153,4 @@ class Pretraining(Task):
             ]
             if getattr(network.body, "dictionary", None):
                 parts.append(gauges.gauge_dictionary(network, corpus))
-        if self._retrieves:
-            parts.append(Retrieval(self.settings, self.labels, self.offers).validate(network, corpus, start))
-        return Assessment(
-            {name: value for part in parts for name, value in part.scores.items()},
-            sum(part.merit for part in parts),
-            [exhibit for part in parts for exhibit in part.exhibits],
-            galleries=[gallery for part in parts for gallery in part.galleries],
-        )
+        return parts

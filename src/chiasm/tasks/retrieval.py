@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from chiasm.config import TrainingSettings
-from chiasm.data.columns import Needs
+from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus, Pair, spread
 from chiasm.errors import DataError
@@ -21,6 +21,7 @@ from chiasm.objectives.popularity import handicaps, popularity_of
 from chiasm.objectives.ranking import Ranking
 from chiasm.tasks.base import Assessment, Exhibit, Prediction, Scores, Task, some_of_each
 from chiasm.tasks.shortlist import Shortlist, draw_up, rerank
+from chiasm.tasks.subsets import embed_sides, label_precisions
 
 _FUSION_WEIGHTS = (0.0, 0.125, 0.25, 0.5, 1.0, 2.0, 4.0)  # beside the towers' 1
 _MOST_CALIBRATION_ROWS = 1000
@@ -29,6 +30,7 @@ _MOST_CALIBRATION_ROWS = 1000
 class Retrieval(Task):
     name = "retrieval"
     needs = Needs(required=("image", "text"))
+    scored_by = ("label",)
     text_describes_photo = True
     guarded_scores = ("t2i_r1", "i2t_r1")
     validation_note = (
@@ -59,7 +61,10 @@ class Retrieval(Task):
         return Assessment(scores, merit, exhibits, parts if Match.head in network.heads else {})
 
     def evaluate(self, network: Network, corpus: Corpus) -> Scores:
-        return self.validate(network, corpus).scores | {"photos": len(corpus.first_rows_of_photos)}
+        scores = self.validate(network, corpus).scores
+        if (corpus.label_numbers >= 0).any():
+            scores |= label_precisions(corpus, *embed_sides(network, corpus, INPUT_ROLES, INPUT_ROLES))
+        return scores | {"photos": len(corpus.first_rows_of_photos)}
 
     def predict(self, network: Network, corpus: Corpus) -> list[Prediction]:
         logits = _blended(network, corpus, corpus.own_pairs()) + float(network.blend.shift)
@@ -146,7 +151,7 @@ def _blended(network: Network, corpus: Corpus, pairs: list[Pair]) -> Tensor:
 
 
 def _recalls(ranks: list[np.ndarray]) -> Scores:
-    return recalls(ranks[0], "t2i") | recalls(ranks[1], "i2t")
+    return recalls(ranks[0], "t2i_") | recalls(ranks[1], "i2t_")
 
 
 def _merit(ranks: list[np.ndarray]) -> float:

@@ -1,19 +1,29 @@
 """The rows of one training: read, checked and split, before any model loads."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import cast
 
-from chiasm.config import Settings
+from chiasm.config import MODALITIES, Settings
 from chiasm.console import log
 from chiasm.data.columns import MissingColumn, Needs, describe_sources
-from chiasm.data.rows import Row, Rows, distinct_pictures, leave_out_bad, read_rows, refuse_if_too_bad
+from chiasm.data.rows import (
+    Row,
+    Rows,
+    distinct_clips,
+    distinct_pictures,
+    leave_out_bad,
+    read_rows,
+    refuse_if_too_bad,
+)
 from chiasm.data.splits import OVERLAP, assign_splits
 from chiasm.data.tables import Data
 from chiasm.encoders.store import Store
 from chiasm.errors import DataError, SettingsError, listing
+from chiasm.models.base import Branch
 from chiasm.tasks.base import Task
 
 
@@ -41,13 +51,8 @@ class TrainingData:
 
     @property
     def always_filled(self) -> list[str]:
-        examples = [row.example for row in self.train]
-        filled = {
-            "image": all(example.pictures for example in examples),
-            "text": all(example.text for example in examples),
-            "table": all(example.table for example in examples),
-        }
-        return [role for role, always in filled.items() if always]
+        kinds = {row.example.modalities for row in self.train}
+        return [role for role in MODALITIES if all(role in kind for kind in kinds)]
 
     @property
     def digest(self) -> str:
@@ -55,8 +60,8 @@ class TrainingData:
         digest = hashlib.sha256()
         for row in (*self.train, *self.val):
             example = row.example
-            photos = [picture.digest for picture in example.pictures]
-            inputs = example.text, example.table, example.tags, photos
+            files = [each.digest for each in example.pictures] + [c.role + c.digest for c in example.clips]
+            inputs = example.text, example.table, example.tags, files
             digest.update(repr((row.corpus, row.split, row.labels, *inputs)).encode())
         return digest.hexdigest()[:32]
 
@@ -70,20 +75,23 @@ class TrainingData:
         return done
 
     def __str__(self) -> str:
-        return ", ".join(
-            f"{len(rows):,} {name} rows ({len(distinct_pictures(rows)):,} photos)"
-            for name, rows in (("training", self.train), ("validation", self.val))
-        )
+        def files(rows: list[Row]) -> str:
+            clips = Counter({"video": "videos", "audio": "sounds"}[c.role] for c in distinct_clips(rows))
+            counts = {"photos": len(distinct_pictures(rows)), **clips}
+            return ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+
+        splits = ("training", self.train), ("validation", self.val)
+        return ", ".join(f"{len(rows):,} {name} rows ({files(rows)})" for name, rows in splits)
 
 
 def read_training_data(
-    datasets: Sequence[Data], task: type[Task], settings: Settings, tags: bool
+    datasets: Sequence[Data], task: type[Task], settings: Settings, offers: frozenset[Branch]
 ) -> TrainingData:
     if settings.mix and len(settings.mix) != len(datasets):
         raise SettingsError(
             f"--mix has {len(settings.mix)} weights for {len(datasets)} tables. Give each one."
         )
-    tables = _read_tables(datasets, task.needs_with(tags), settings)
+    tables = _read_tables(datasets, task.needs_for(offers), settings)
     for table in tables:
         unread = f" Not read: {listing(table.unread_columns)} (see --column)." if table.unread_columns else ""
         log.info(f"Reading {describe_sources(table.sources)} from {table.name}.{unread}")
@@ -136,7 +144,8 @@ def split_training_data(
         )
     data = TrainingData(sources, [row for row in rows if row.split not in ("test", OVERLAP)], overlapping)
     task.check_rows(data.train, settings)
-    if unlearnable := task.labels_in(data.train).unknown(data.val):
+    labels = task.labels_in(data.train)
+    if labels.names and (unlearnable := labels.unknown(data.val)):
         log.warning(
             f"No training row has these validation labels, which will count as wrong: {dict(unlearnable)}"
         )

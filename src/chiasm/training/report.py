@@ -55,6 +55,7 @@ class Reporter:
             "validation": progress.best.scores,
             "start": progress.start,
             **progress.best.parts,
+            **({"modality_weights": weights} if (weights := progress.best.modality_weights) else {}),
             "best_step": progress.best_step,
             "steps_done": progress.step,
             "steps": progress.schedule.steps,

@@ -17,6 +17,7 @@ from chiasm.objectives.base import (
     FusionObjective,
     Lesson,
     Objective,
+    SpanningObjective,
     VectorObjective,
     prepare_lesson,
     space_logits,
@@ -134,16 +135,40 @@ class Stepper:
 
     def _backward_fusion(self, objectives: Sequence[FusionObjective], lessons: list[Lesson]) -> Tensor:
         # Counted over the whole step, so that any split of it gives the same gradient.
-        counts = [sum(len(lesson.targets[each.name].values) for lesson in lessons) for each in objectives]
-        shares = []
-        for lesson in lessons:
+        targets = {
+            each: np.concatenate([lesson.targets[each.name].values for lesson in lessons])
+            for each in objectives
+        }
+        spanning = objectives[-1] if isinstance(objectives[-1], SpanningObjective) else None
+        summed = [each for each in objectives if each is not spanning]
+
+        def run(lesson: Lesson) -> Tensor:
+            """Its share of each summed loss, and then what the spanning one reads."""
             with self.network.hardware.autocast():
                 encoded = self._module(lesson.batch)
-                sums = [each.loss(self.network, encoded, lesson.targets[each.name]) for each in objectives]
-            share = torch.stack([total / max(count, 1) for total, count in zip(sums, counts, strict=True)])
-            self.accelerator.backward(share.sum())
-            shares.append(share.detach())
-        return torch.stack(shares).sum(0)
+                shares = [
+                    each.loss(self.network, encoded, lesson.targets[each.name])[None]
+                    / max(len(targets[each]), 1)
+                    for each in summed
+                ]
+            return torch.cat([*shares, spanning.outputs(encoded).flatten()] if spanning else shares)
+
+        def losses_of(outputs: list[Tensor]) -> Tensor:
+            losses = torch.stack([each[: len(summed)] for each in outputs]).sum(0)
+            if spanning is None:
+                return losses
+            joined = torch.cat([each[len(summed) :] for each in outputs]).view(len(targets[spanning]), -1)
+            return torch.cat([losses, spanning.mean_loss(joined, targets[spanning])[None]])
+
+        parts, losses = [partial(run, lesson) for lesson in lessons], []
+
+        def total(outputs: list[Tensor]) -> Tensor:
+            losses.append(losses_of(outputs))
+            return losses[-1].sum()
+
+        for together in [parts] if spanning else [[part] for part in parts]:
+            backward_in_parts(together, total, self.accelerator.backward)
+        return torch.stack(losses).detach().sum(0)
 
     def _draws(self, step: int) -> range:
         return range(step * self.batch_size, (step + 1) * self.batch_size)

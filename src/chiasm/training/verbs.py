@@ -13,6 +13,7 @@ from chiasm.data.tables import Data
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
 from chiasm.errors import RunError, SettingsError
+from chiasm.models.base import Branch
 from chiasm.nn.hardware import choose_hardware
 from chiasm.runs.folder import RunFolder
 from chiasm.runs.run import Run
@@ -73,10 +74,14 @@ def finetune(
     return _train([data], folder, chosen, resume, overwrite)
 
 
-def task_for(settings: Settings) -> type[Task]:
-    task = find_task(settings.task or Pretraining.name)
+def task_for(settings: Settings, offers: frozenset[Branch]) -> type[Task]:
+    task = find_task(settings.task or Pretraining.name, offers)
+    if task.name not in TASKS:
+        raise SettingsError(
+            f"{task.name} needs no training: give any run to `evaluate` or `predict` with it."
+        )
     if settings.objectives is not None:
-        if task is not Pretraining:
+        if task.name != Pretraining.name:
             raise SettingsError(f"--objectives belongs to `pretrain`; the task {task.name} has its own.")
         check_objectives(settings.objectives)
     return task
@@ -106,8 +111,9 @@ def _train(
 
 
 def _begin(datasets: Sequence[Data], folder: RunFolder, settings: Settings) -> Loop:
-    task, kind, hardware = task_for(settings), start_kind(settings), choose_hardware(settings)
-    data = read_training_data(datasets, task, settings, kind.reads_tags(settings))
+    kind, hardware = start_kind(settings), choose_hardware(settings)
+    task = task_for(settings, offers := kind.offers(settings))
+    data = read_training_data(datasets, task, settings, offers)
     start = kind(settings, data.train)
     with staging(folder) as staged:
         store = Store(start.extractor(staged.extractor, hardware))
@@ -145,7 +151,7 @@ def _resume(datasets: Sequence[Data], folder: RunFolder, given: Settings) -> Loo
     hardware = choose_hardware(settings)
     store = Store(config.new_extractor(folder.extractor, hardware))
     store.extractor.read_from(settings)
-    data = read_training_data(datasets, TASKS[config.task], settings, bool(settings.tags))
+    data = read_training_data(datasets, type(config.new_task()), settings, config.offers)
     data = data.extracted(store, settings)
     if data.digest != config.data_digest:
         raise RunError(

@@ -16,11 +16,12 @@ from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import DataError, SettingsError
 from chiasm.models import MODELS
-from chiasm.models.base import Architecture
+from chiasm.models.base import Architecture, Branch
 from chiasm.models.heads import HeadShape
 from chiasm.models.network import Network
 from chiasm.nn.hardware import Hardware
 from chiasm.runs.folder import RunConfig
+from chiasm.runs.zero_shot import ZeroShot
 from chiasm.tasks.base import Task
 from chiasm.tasks.pretraining import Pretraining, require_fit, require_inputs
 from chiasm.training.data import TrainingData
@@ -40,13 +41,10 @@ class Start(ABC):
         require_fit(settings.objectives or (), self.model)
 
     @classmethod
-    def reads_tags(cls, settings: Settings) -> bool:
-        """Known before the data is read."""
-        return (
-            settings.model in MODELS
-            and "tags" in MODELS[settings.model].offers
-            and settings.tags is not False
-        )
+    def offers(cls, settings: Settings) -> frozenset[Branch]:
+        """Its model's, with tags only if it will read them. Known before the data is read."""
+        offers = MODELS[settings.model if settings.model in MODELS else ZeroShot.MODEL].offers
+        return offers - {"tags"} if settings.tags is False else offers
 
     def require_inputs(self, settings: Settings, classes: bool) -> None:
         require_inputs(
@@ -66,7 +64,7 @@ class Start(ABC):
         """Put the extractor's files into `folder`."""
 
     @abstractmethod
-    def architecture(self, photos: Sequence[Regions]) -> Architecture: ...
+    def architecture(self, photos: Sequence[Regions], clip_widths: dict[str, int]) -> Architecture: ...
 
     @abstractmethod
     def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:
@@ -81,7 +79,7 @@ class Start(ABC):
         pictures = distinct_pictures(data.train)
         photos = [store.photo(picture.digest) for picture in spread(pictures, _PHOTOS_TO_SAMPLE)]
         model = MODELS[self.model]
-        architecture = self.architecture(photos)
+        architecture = self.architecture(photos, store.clips.widths(data.train))
         if architecture.max_text_tokens > architecture.positions:
             raise SettingsError(f"--max-text-tokens can be at most {architecture.positions} for this model.")
         architecture = model.configure(architecture, self.settings)
@@ -91,11 +89,13 @@ class Start(ABC):
                 raise SettingsError("--frozen-share is for a CNN that trains. Add --train-backbone.")
             settings = settings.model_copy(update={"frozen_share": None})
         in_effect = _in_effect(settings, data.train, photos)
-        if task is Pretraining:
-            in_effect = in_effect.with_defaults(objectives=model.objectives_for(architecture, in_effect))
+        if issubclass(task, Pretraining):
+            usable = task.usable(model.objectives_for(architecture, in_effect), data.train)
+            if not (in_effect := in_effect.with_defaults(objectives=usable)).objectives:
+                raise DataError(f"None of {self.model}'s objectives has anything to learn from these rows.")
             self.require_inputs(in_effect, classes=architecture.region_classes > 0)
             settings = settings.with_defaults(objectives=in_effect.objectives)
-            Pretraining.require_use(data.train, settings.objectives or ())
+            task.require_use(data.train, settings.objectives or ())
         labels = task.labels_in(data.train)
         chosen = task(settings, labels, model.offers)
         config = RunConfig(

@@ -34,7 +34,8 @@ class FromRegions(Start):
         super().__init__(settings, rows)
         model = MODELS[self.model]
         assert issubclass(model, BertBased)
-        self.sight = Sight(settings.with_defaults(tags=True) if "tags" in model.offers else settings, model)
+        tagged = settings.with_defaults(tags=True) if "tags" in model.offers else settings
+        self.sight = Sight(tagged, model, rows)
         self.require_inputs(self.sight.settings, classes=self.sight.settings.visuals in (None, "regions"))
         preset = PRESETS[settings.size or "small"]
         source, self.text = settings.text_encoder or preset.text_encoder, None
@@ -59,7 +60,7 @@ class FromRegions(Start):
     def extractor(self, folder: Path, hardware: Hardware) -> Extractor:
         return self.sight.extractor(folder, hardware)
 
-    def architecture(self, photos: Sequence[Regions]) -> Architecture:
+    def architecture(self, photos: Sequence[Regions], clip_widths: dict[str, int]) -> Architecture:
         text = self.text
         positions = len(text.weights["positions.weight"]) if text else RANDOM_START_POSITIONS
         return Architecture(
@@ -71,7 +72,7 @@ class FromRegions(Start):
             dropout=self.settings.dropout or 0.0,
             text_layers=self.settings.text_layers or 0,
             visual_layers=self.settings.visual_layers or 0,
-            **self.sight.architecture(photos),
+            **self.sight.architecture(photos, clip_widths),
         )
 
     def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from chiasm.config import ModelSettings, Settings, flag
+from chiasm.config import CLIP_ROLES, ModelSettings, Settings, flag
 from chiasm.console import log
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus
@@ -12,20 +12,19 @@ from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.encoders.stored import StoredConfig
 from chiasm.errors import DataError, SettingsError
 from chiasm.models import MODELS
-from chiasm.models.base import Architecture, Origin
+from chiasm.models.base import Architecture, Branch, Origin
 from chiasm.models.bert_based import BertBased
 from chiasm.models.heads import HeadShape
 from chiasm.models.network import Network
 from chiasm.nn.hardware import Hardware
 from chiasm.objectives.labels import SummaryLabels, VectorLabels
-from chiasm.objectives.masked_regions import MaskedRegions
 from chiasm.objectives.word_head import WORD_HEAD
 from chiasm.runs.folder import RunFolder
 from chiasm.tasks.base import Task
 from chiasm.training.start.base import Start, refuse_foreign_text
 from chiasm.training.start.sight import SIGHT_SETTINGS, Sight, class_count
 
-_OF_THE_EXTRACTOR = ("appearance.", "cnn.", "space.")
+_OF_THE_EXTRACTOR = ("appearance.", "cnn.", "space.", "clip_maps.")
 
 
 class FromRun(Start):
@@ -52,7 +51,7 @@ class FromRun(Start):
         if settings.adapt:
             if not issubclass(model := MODELS[self.model], BertBased):
                 raise SettingsError(f"{self.model} cannot --adapt: its towers are part of it.")
-            self.sight = Sight(self.settings, model)
+            self.sight = Sight(self.settings, model, rows)
             self.settings = self.sight.settings
             if config.data_digest and bool(settings.features) != isinstance(config.extractor, StoredConfig):
                 log.warning(
@@ -65,8 +64,8 @@ class FromRun(Start):
         refuse_foreign_text(self.tokenizer, rows, settings.model, "Start a new model, without --model.")
 
     @classmethod
-    def reads_tags(cls, settings: Settings) -> bool:
-        return bool(RunFolder(Path(settings.model).expanduser()).read_config().settings.tags)
+    def offers(cls, settings: Settings) -> frozenset[Branch]:
+        return RunFolder(Path(settings.model).expanduser()).read_config().offers
 
     def extractor(self, folder: Path, hardware: Hardware) -> Extractor:
         if self.sight:
@@ -75,16 +74,19 @@ class FromRun(Start):
             shutil.copytree(self.parent.extractor, folder, copy_function=shutil.copyfile)
         return self.config.new_extractor(folder, hardware)
 
-    def architecture(self, photos: Sequence[Regions]) -> Architecture:
+    def architecture(self, photos: Sequence[Regions], clip_widths: dict[str, int]) -> Architecture:
         before = self.config.architecture
-        if photos and "image" not in self.config.sources and not self.sight:
-            raise DataError(f"The run {self.settings.model} was trained without photos. Start a new model.")
+        new = ["photos"] * bool(photos and "image" not in self.config.sources)
+        new += [role for role in clip_widths if role not in before.clip_widths]
+        if new and not self.sight:
+            advice = "Start a new model" + ("." if "towers" in self._offers else ", or pass --adapt.")
+            raise DataError(f"The run {self.settings.model} was trained without {new[0]}. {advice}")
         limit = self.settings.max_text_tokens or before.max_text_tokens
         changes = {"dropout": self.settings.dropout, "max_text_tokens": limit}
         if self.settings.task != self.config.task:  # No head is left that reads the added [MASK].
             changes["asks"] = False
         if self.sight:
-            changes |= self.sight.architecture(photos)
+            changes |= self.sight.architecture(photos, clip_widths)
         elif photos and "visual states" in self._offers:  # Not every file of features holds its classes.
             classes = class_count(photos, self.settings)
             changes["region_classes"] = classes if before.region_classes in (0, classes) else 0
@@ -139,5 +141,5 @@ class FromRun(Start):
             if each.head in self.config.heads
             and (same_labels or not isinstance(each, SummaryLabels | VectorLabels))
             # Those guess the old extractor's output.
-            and not (self.sight and isinstance(each, MaskedRegions))
+            and not (self.sight and each.learns_from in ("image", *CLIP_ROLES))
         }

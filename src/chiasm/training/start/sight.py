@@ -6,7 +6,9 @@ from typing import Any
 
 from chiasm.config import Settings, flag
 from chiasm.data.features import open_features
+from chiasm.data.rows import Row
 from chiasm.encoders.backbones import RANDOM_CNN, Cnn
+from chiasm.encoders.clips import rules_for
 from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.encoders.regions import PIXELS, RegionExtractor, RegionsConfig
 from chiasm.encoders.stored import StoredConfig, StoredExtractor, maker_of
@@ -35,7 +37,8 @@ _UNUSED = {
 
 
 class Sight:
-    def __init__(self, settings: Settings, model: type[BertBased]) -> None:
+    def __init__(self, settings: Settings, model: type[BertBased], rows: Sequence[Row]) -> None:
+        self.clips = rules_for(settings, rows) if "modalities" in model.offers else None
         self.model, self.settings = model, _stored(settings) if settings.features else _raw(settings, model)
         self.cnn: Cnn | None = None  # once the extractor is made, if its CNN is to train
 
@@ -54,6 +57,7 @@ class Sight:
                 max_regions=settings.max_regions,
                 whole_image=whole,
                 gives_tags=bool(settings.tags),
+                clips=self.clips,
             )
             return StoredExtractor(stored, folder, hardware)
         config = RegionsConfig(
@@ -62,18 +66,20 @@ class Sight:
             sub_cells=self._sub_cells,
             keeps_pixels=bool(settings.train_backbone),
             gives_tags=bool(settings.tags),
+            clips=self.clips,
         )
         extractor = RegionExtractor.create(config, folder, hardware)
         self.cnn = extractor.new_cnn() if settings.train_backbone else None
         return extractor
 
-    def architecture(self, photos: Sequence[Regions]) -> dict[str, Any]:
+    def architecture(self, photos: Sequence[Regions], clip_widths: dict[str, int]) -> dict[str, Any]:
         """The fields of `Architecture` that follow from the extractor."""
         return {
             "feature_width": photos[0].features.shape[1] if photos else 1,
             "sub_cells": self._sub_cells if photos else 1,
             "region_classes": class_count(photos, self.settings),
             "cnn": self.cnn.shape if self.cnn and photos else None,
+            "clip_widths": clip_widths,
         }
 
     @property

@@ -65,7 +65,7 @@ class FromTowers(Start):
             return self.checkpoint.extractor(hardware, copied_to=folder)
         return TowerExtractor(self.config, folder, hardware)
 
-    def architecture(self, photos: Sequence[Regions]) -> Architecture:
+    def architecture(self, photos: Sequence[Regions], clip_widths: dict[str, int]) -> Architecture:
         fusion = self.preset.fusion if "fusion" in MODELS[self.model].offers else None
         return Architecture.on_towers(self.config, self.tokenizer, fusion, self.settings)
 
