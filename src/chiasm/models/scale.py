@@ -187,7 +187,9 @@ class Scale(BertBased):
             return Encoded(batch, nothing, nothing, nothing, modalities=modalities)
         firsts, (of_words, of_visuals, *of_clips) = self._together(batch, own)
         fused = _spread_out(firsts, present)
-        of_tasks = self._weights(fused, present) if self.options.released else weights
+        # A new head guesses too faintly, and its gradient would raise the diagonal by driving the modalities
+        # apart for good. The release keeps it from their vectors too, by its second matrix.
+        of_tasks = self._weights(fused, present) if self.options.released else weights.detach()
         clips = dict(zip(CLIP_ROLES, of_clips, strict=True))
         modalities = Modalities(present, vectors, weights, of_tasks.diagonal(0, 1, 2), clips)
         return Encoded(batch, fused.flatten(1), of_words, of_visuals, modalities=modalities)

@@ -14,9 +14,8 @@ from chiasm.nn.hardware import full_precision
 from chiasm.nn.packing import to_device
 from chiasm.objectives.base import Generators, SpanningObjective, Targets
 
-import os
-_TEMPERATURE = float(os.environ.get("TAU",0.07))
-_CHANCE_SHARE = float(os.environ.get("GATE",0.9))
+_TEMPERATURE = 0.07
+_CHANCE_SHARE = 0.9
 _COUNT = len(MODALITIES)
 # The weights are not symmetric. The release reads their upper triangle in this order.
 _ORDER = [MODALITIES.index(role) for role in ("text", "image", "table", "video", "audio")]
