@@ -13,9 +13,13 @@ from torch.nn import functional as F
 
 import chiasm
 from chiasm import DataError, RunError, SettingsError
+from chiasm.config import MODALITIES
+from chiasm.data.products import write_products
+from chiasm.models.scale import Scale
 from chiasm.training.start.run import FromRun
 
 WIDTH, INNER, FEATURES, ANSWERS = 16, 24, 16, ["yes", "no", "maybe"]
+CLIP_WIDTHS = {"video": 10, "audio": 7}
 PIECES = [
     *("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", "dog"),
     *(mark + letter for mark in ("", "##") for letter in string.ascii_lowercase + string.digits),
@@ -56,6 +60,35 @@ def visualbert(classes=3):
         state[f"bert.bert.embeddings.{name}_embeddings_visual.weight"] = torch.randn(2, WIDTH)
     state |= layer("bert.bert.embeddings.projection", WIDTH, FEATURES)
     return state | layer("bert.classifier", classes, WIDTH)
+
+
+def scale(classes=0, joint_positions=512):
+    state = bert("bert.")
+    for name in "v_layer", "audio_layer":
+        copied = {
+            key.replace(".layer.", f".{name}."): each for key, each in state.items() if ".layer." in key
+        }
+        state |= {key: each.flip(0) for key, each in copied.items()}
+    state |= layer("bert.v_embeddings.image_location_embeddings", WIDTH, 5)
+    modules = {"image": "v_embeddings", "video": "video_embeddings", "audio": "audio_embedding"}
+    for role, width in {"image": FEATURES, **CLIP_WIDTHS}.items():
+        module, head = f"bert.{modules[role]}", f"cls.{role}Predictions"
+        state |= layer(f"{module}.{role}_embeddings", WIDTH, width) | layer(f"{module}.LayerNorm", WIDTH)
+        state |= layer(f"{head}.decoder", width, WIDTH)
+        if role in CLIP_WIDTHS:
+            state[f"{module}.position_embeddings.weight"] = torch.randn(100, WIDTH)
+    for head in "predictions", *(f"{role}Predictions" for role in modules):
+        state |= layer(f"cls.{head}.transform.dense", WIDTH, WIDTH)
+        state |= layer(f"cls.{head}.transform.LayerNorm", WIDTH)
+    state["cls.predictions.bias"] = torch.zeros(len(PIECES))
+    for name in "t", "pv", "v", "video", "audio":
+        state |= layer(f"bert.encoder.{name}_pooler.dense", INNER, WIDTH)
+    state["bert.cross_encoder.embeddings.position_embeddings.weight"] = torch.randn(joint_positions, WIDTH)
+    block = layer("ln_1", WIDTH) | layer("ln_2", WIDTH) | layer("attn.out_proj", WIDTH, WIDTH)
+    block |= layer("mlp.c_fc", INNER, WIDTH) | layer("mlp.c_proj", WIDTH, INNER)
+    block |= {f"attn.in_proj_{key[1:]}": each for key, each in layer("", 3 * WIDTH, WIDTH).items()}
+    state |= {f"bert.cross_encoder.transformer.resblocks.0.{key}": each for key, each in block.items()}
+    return state | (layer("dense1", INNER, 5 * WIDTH) | layer("dense2", classes, INNER) if classes else {})
 
 
 @pytest.fixture
@@ -243,6 +276,93 @@ def test_soho_with_its_resnet_answers_from_a_raw_photo(save, out, scenes):
         theirs = torch.nn.Sequential(*list(resnet.children())[:-2])(normed.permute(2, 0, 1)[None])
     ours = torch.from_numpy(cells.features).float()
     torch.testing.assert_close(ours, F.unfold(theirs, 2, stride=2)[0].T, atol=1e-2, rtol=1e-2)
+
+
+@pytest.fixture
+def convert_scale(save, out):
+    def convert(state, **options):
+        folder = save(state, SIZES | {"v_num_attention_heads": 4})
+        (folder / "pytorch_model.bin").replace(folder / "pytorch_model_9.bin")
+        return chiasm.convert("scale", folder, out=out, overwrite=True, **options, **EXACT)
+
+    return convert
+
+
+@pytest.fixture
+def products(tmp_path):
+    """Rows of unequal lengths, some past the release's, and their --features. Five lack a modality."""
+    rng, rows = np.random.default_rng(0), []
+    for number in range(12):
+        row = {"text": "dog " * 4 * number + str(number), "table": {"a": "b c " * 3 * number + "d"}}
+        row |= {"image": f"p{number}.jpg", "label": ANSWERS[number % 3]}
+        for role, width in CLIP_WIDTHS.items():
+            row[role] = str(tmp_path / f"{role}{number}.npy")
+            np.save(row[role], rng.normal(size=(1 + 8 * number, width)))
+        rows.append(row | {"split": "train" if number % 2 else "val"})
+    for row, role in zip(rows[1:], MODALITIES, strict=False):
+        del row[role]
+    photos = {f"p{number}": random_photo(number, 1 + 4 * number, FEATURES) for number in range(12)}
+    return rows, {"features": write_bottom_up(tmp_path, photos)}
+
+
+def test_scale_pretrained_scores_embeds_and_trains_on(convert_scale, products, out, tmp_path):
+    run, (rows, features) = convert_scale(scale()), products
+    assert set(run.config.settings.objectives) == set(Scale.default_objectives)
+    assert list(run.model.body.options.slots.values()) == [36, 64, 37, 13, 81]
+    scores = run.evaluate(rows, split="all", **features)
+    assert scores["rows"] == len(rows) and np.isfinite([scores["perplexity"], scores["t2i_r1"]]).all()
+    assert "map_at_10" in run.evaluate(rows, split="all", query="video", gallery="text,table", **features)
+    assert 0 < run.predict(rows[:1], **features)[0]["score"] < 1
+
+    together = [each["vector"] for each in run.embed(rows, **features)]
+    alone = [run.embed([row], **features)[0]["vector"] for row in rows]
+    np.testing.assert_allclose(together, alone, atol=1e-5)
+    again = chiasm.pretrain(rows, out=tmp_path / "next", model=out, steps=1, **features, **EXACT)
+    assert set(again.config.heads) == set(run.config.heads)
+
+
+def test_scales_classifier_answers_and_trains_on(convert_scale, products, out, tmp_path):
+    run, (rows, features) = convert_scale(scale(classes=3), labels=ANSWERS), products
+    assert (run.config.task, run.config.heads) == ("classify", ["classify"])
+    assert all(answer["label"] in ANSWERS for answer in run.predict(rows, **features))
+    assert run.evaluate(rows, split="all", **features)["rows"] == len(rows)
+    assert run.predict(text="dog")["label"] in ANSWERS
+    tuned = chiasm.finetune(
+        rows, out=tmp_path / "next", model=out, task="classify", steps=1, **features, **EXACT
+    )
+    assert tuned.config.head_shapes == run.config.head_shapes
+
+
+def test_scales_lengths_shrink_to_fit_its_positions(convert_scale, products, messages):
+    run, (rows, features) = convert_scale(scale(joint_positions=48)), products
+    assert any("too short for the published lengths" in line for line in messages)
+    assert np.isfinite([each["vector"] for each in run.embed(rows, **features)]).all()
+    with pytest.raises(RunError, match="too short for five modalities"):
+        convert_scale(scale(joint_positions=12))
+
+
+def test_scales_joint_heads_come_from_their_own_config(convert_scale, tmp_path):
+    assert convert_scale(scale()).model.body.options.joint.heads == 8
+    (config := tmp_path / "checkpoint/cross_config.json").write_text('{"num_attention_heads": 1}')
+    body = convert_scale(scale()).model.body
+    assert [each.heads for each in (body.architecture.stack, body.options.joint)] == [2, 1]
+    config.write_text('{"num_attention_heads": 3}')
+    with pytest.raises(RunError, match="cannot have 3 heads"):
+        convert_scale(scale())
+
+
+def test_scale_reads_recordings_only_once_adapted(convert_scale, out, tmp_path):
+    run, table = convert_scale(scale(classes=3)), write_products(tmp_path / "products", 20)
+    raw = {"video": table.parent / "videos/00000.mp4", "audio": table.parent / "sounds/00000.wav"}
+    for role, path in raw.items():
+        good, answer = run.predict([{"text": "dog"}, {"text": "dog", role: str(path)}])
+        assert good["label"] in run.config.labels.names
+        assert f"reads {role} as stored features" in answer["error"] and "--adapt" in answer["error"]
+    tuned = chiasm.finetune(
+        table, out=tmp_path / "next", model=out, task="classify", adapt=True, steps=1, **TINY
+    )
+    answer = tuned.predict(image=table.parent / "images/00000.png", **raw)
+    assert answer["label"] in tuned.config.labels.names
 
 
 @pytest.mark.golden

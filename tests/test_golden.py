@@ -13,9 +13,16 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 import chiasm
+from chiasm.config import CLIP_ROLES, MODALITIES
+from chiasm.converting import scale
+from chiasm.encoders.corpus import Sample
 from chiasm.encoders.extractor import Regions
 from chiasm.models.batch import Batch, Words, collate_visuals
 from chiasm.models.soho import hidden_twins
+from chiasm.nn.harmony import harmonise
+from chiasm.objectives import OBJECTIVES
+from chiasm.objectives.base import Targets
+from chiasm.objectives.labels import SummaryLabels
 from chiasm.objectives.word_head import word_logits
 
 pytestmark = pytest.mark.golden
@@ -33,9 +40,13 @@ def folders(pattern):
 
 @dataclass
 class Golden:
-    network: torch.nn.Module
+    run: chiasm.Run
     inputs: dict
     outputs: dict
+
+    @property
+    def network(self):
+        return self.run.model
 
     def check(self, name, ours, mask=None):
         """Only the real slots of a padded output mean anything."""
@@ -58,7 +69,7 @@ def golden(shared, tmp_path, name):
     chiasm.convert(family, folder, out=tmp_path / "run")
     tensors = (load_file(folder / f"{part}.safetensors") for part in ("inputs", "outputs"))
     with torch.no_grad():
-        yield Golden(chiasm.load(tmp_path / "run", **EXACT).model, *tensors)
+        yield Golden(chiasm.load(tmp_path / "run", **EXACT), *tensors)
 
 
 def photo(features, boxes):
@@ -287,3 +298,106 @@ def test_sohos_dictionary_update(golden, start):
     golden.check(f"{start}_embed", dictionary.entries)
     golden.check(f"{start}_embed_avg", dictionary.sums)
     golden.check(f"{start}_cluster_size", dictionary.counts)
+
+
+@pytest.fixture
+def short_slots(shared, name, monkeypatch):
+    """The official code takes SCALE's lengths from its inputs, and these are not the published ones."""
+    states = load_file(shared / GOLDEN / name / "outputs.safetensors")
+    monkeypatch.setattr(scale, "SLOTS", {role: states[f"{role}_states"].shape[1] for role in MODALITIES})
+
+
+def product_batch(golden):
+    """With every final state wanted. The model adds the marks and works the leading means out itself."""
+    inputs = golden.inputs
+    samples = [
+        Sample(
+            (inputs["input_ids"][row, 1:-1].numpy(),),
+            (photo(inputs["image_features"][row], inputs["boxes"][row, :, :4]),),
+            entities=(inputs["table_ids"][row, 1:-1].numpy(),),
+            clips={role: inputs[f"{role}_features"][row, 1:].numpy() for role in CLIP_ROLES},
+        )
+        for row in range(len(inputs["input_ids"]))
+    ]
+    batch = golden.network.body.collate(samples)
+    return batch.reading(np.arange(len(batch.words.ids)), np.arange(len(batch.visuals.picks)))
+
+
+def mean_loss(golden, objective, encoded, targets):
+    config = golden.run.config
+    return objective(config.settings, config.labels).loss(golden.network, encoded, targets) / len(
+        targets.values
+    )
+
+
+def check_scales_body(golden, batch):
+    body, outputs, joined = golden.network.body, golden.outputs, []
+    for role, tokens in body.each_alone(batch, *body.encode(batch)).items():
+        states = tokens.values.view_as(outputs[f"{role}_states"])
+        golden.check(f"{role}_states", states)
+        golden.check(f"{role}_pooled", body.poolers[role](states[:, 0]).relu())
+    with body.joint.register_forward_pre_hook(lambda _, given: joined.extend(given[:2])):
+        encoded = golden.network(batch)
+    # The model asks its joint layers for the first states alone.
+    golden.check("joint_states", body.joint(*joined).view_as(outputs["joint_states"]))
+    golden.check("fused", encoded.summary.view_as(outputs["fused"]))
+    pooled = torch.stack([outputs[f"{role}_pooled"] for role in MODALITIES], 1)
+    same(encoded.modalities.vectors, F.normalize(pooled, dim=2), "vectors")
+    golden.check("contrastive_weights", as_released(encoded.modalities.weights))
+    distinct = np.arange(pooled.shape[:2].numel()).reshape(pooled.shape[:2])
+    unlabelled = Targets(np.c_[distinct, np.full(len(distinct), -1)])
+    golden.check("contrastive_loss", mean_loss(golden, OBJECTIVES["modality-contrast"], encoded, unlabelled))
+    return encoded
+
+
+def as_released(weights):
+    order = [MODALITIES.index(role) for role in ("text", "image", "table", "video", "audio")]
+    return weights[:, order][:, :, order]
+
+
+def hiding(tokens, inputs, role):
+    """With the true features back where the inputs have zeros, so that the model has to hide them."""
+    scored = F.pad(inputs[f"{role}_labels"], (1, 0)) == 1
+    hidden, truth = np.flatnonzero(scored), inputs[f"{role}_targets"][scored[:, 1:]].numpy()
+    features = tokens.features.copy()
+    features[hidden] = truth
+    return replace(tokens, features=features, hidden=hidden), Targets(truth, hidden)
+
+
+@folders("scale-pretraining*")
+def test_scale_pretraining(short_slots, golden):
+    inputs, outputs, network = golden.inputs, golden.outputs, golden.network
+    batch, clips, targets = product_batch(golden), {}, {}
+    visuals, targets["image"] = hiding(batch.visuals, inputs, "image")
+    for role in CLIP_ROLES:
+        clips[role], targets[role] = hiding(batch.clips[role], inputs, role)
+    encoded = check_scales_body(golden, replace(batch, visuals=visuals, clips=clips))
+
+    weights = harmonise(encoded.summary.view_as(outputs["fused"]), torch.tensor(encoded.modalities.present))
+    golden.check("task_weights", as_released(weights))
+    same(encoded.modalities.task_weights, weights.diagonal(0, 1, 2), "the tasks' own weights")
+    in_table = batch.words.in_table
+    for role, name, marks in ("text", "mlm_labels", ~in_table), ("table", "table_labels", in_table):
+        labels, rows = inputs[name].flatten().numpy(), np.flatnonzero(marks)
+        logits = word_logits(network, encoded.words_at(rows))
+        golden.check(f"{role}_predictions", logits, torch.ones_like(inputs[name]))
+        targets[role] = Targets(labels[labels >= 0], rows[labels >= 0])
+    guesses = golden.head("masked-region-features", encoded)
+    golden.check("image_predictions", guesses.view_as(outputs["image_predictions"]))
+    for role, head in ("video", "masked-frames"), ("audio", "masked-audio"):
+        guesses = network.heads[head].of(encoded.modalities.clips[role])
+        golden.check(f"{role}_predictions", guesses, F.pad(inputs[f"{role}_labels"], (1, 0)) == 1)
+    objectives = {
+        OBJECTIVES[name].learns_from: OBJECTIVES[name] for name in golden.run.config.settings.objectives
+    }
+    for role in MODALITIES:
+        golden.check(f"{role}_loss", mean_loss(golden, objectives[role], encoded, targets[role]))
+
+
+@folders("scale-classification*")
+def test_scale_classification(short_slots, golden):
+    encoded = check_scales_body(golden, product_batch(golden))
+    golden.check("features", golden.network.heads["classify"].dense(encoded.summary))
+    golden.check("logits", golden.head("classify", encoded))
+    truth = F.one_hot(golden.inputs["labels"], golden.outputs["logits"].shape[1])
+    golden.check("loss", mean_loss(golden, SummaryLabels, encoded, Targets(truth.numpy())))

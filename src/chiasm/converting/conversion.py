@@ -38,6 +38,7 @@ class Conversion:
         self.body: Weights = {}
         self.architecture: dict[str, Any] = {"pooler": False}  # fields of `Architecture`
         self.heads: dict[str, StoredHead] = {}
+        self.headless_objectives: list[str] = []  # They were trained through another's head.
         self.uses: dict[str, Use] = {}  # by --task, the default first
         self.backbone: Weights = {}  # of a CNN that comes along
 

@@ -1,5 +1,6 @@
 """What a checkpoint's tensors cannot tell, from its config files. None of them is ever run."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -30,6 +31,12 @@ class Facts:
         for path in (folder / name for name in beside):
             self._fields |= _read(path) if path.is_file() else {}
         self._fields |= _read(given) if given else {}
+
+    def of_neighbour(self, name: str) -> "Facts":
+        """Of another file beside the weights, whose fields would clash with these. It may be absent."""
+        other, path = copy.copy(self), self._checkpoint.path.with_name(name)
+        other._fields = _read(path) if path.is_file() else {}
+        return other
 
     def get(self, name: str, default: _T) -> _T:
         """As the type of `default`."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from chiasm.config import HardwareSettings, PathLike, read_settings
 from chiasm.console import log
-from chiasm.converting import oscar, soho, vilbert, visualbert, vl_bert
+from chiasm.converting import oscar, scale, soho, vilbert, visualbert, vl_bert
 from chiasm.converting.answering import choose_labels, choose_task
 from chiasm.converting.checkpoint import Checkpoint
 from chiasm.converting.conversion import Conversion
@@ -29,6 +29,7 @@ FAMILIES: dict[str, tuple[str, Callable[[Conversion], None]]] = {
     "oscar": ("oscar", oscar.convert),
     "vinvl": ("oscar", oscar.convert),
     "soho": ("soho", soho.convert),
+    "scale": ("scale", scale.convert),
 }
 
 

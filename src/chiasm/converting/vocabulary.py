@@ -13,19 +13,19 @@ from chiasm.encoders.hub import loading
 from chiasm.encoders.tokenizer import SpecialIds, Tokenizer
 from chiasm.errors import DataError, first_line
 
-_BERT, _BERT_SIZE = "google-bert/bert-base-uncased", 30522
+_BERTS = {30522: "google-bert/bert-base-uncased", 21128: "google-bert/bert-base-chinese"}  # by their words
 _SPECIAL = ("[CLS]", "[SEP]", "[MASK]", "[UNK]")
 
 
 def read_tokenizer(checkpoint: Checkpoint, size: int, lower_case: bool) -> Tokenizer:
     path = checkpoint.path.with_name("vocab.txt")
     if not path.is_file():
-        if size != _BERT_SIZE:
+        if size not in _BERTS:
             raise checkpoint.fault(f"its {size:,} words are not BERT's. Put its vocab.txt beside it")
-        with loading(_BERT, "vocabulary of", f"Put its vocab.txt beside {checkpoint.path}."):
+        with loading(_BERTS[size], "vocabulary of", f"Put its vocab.txt beside {checkpoint.path}."):
             from huggingface_hub import hf_hub_download
 
-            path = Path(hf_hub_download(_BERT, "vocab.txt"))
+            path = Path(hf_hub_download(_BERTS[size], "vocab.txt"))
     with loading(str(path), "vocabulary"):
         pieces = tokenizers.models.WordPiece.read_file(str(path))
     if (count := max(pieces.values(), default=-1) + 1) != size:

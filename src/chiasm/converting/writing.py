@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from chiasm.config import Settings
+from chiasm.config import MODALITIES, Settings
 from chiasm.converting.checkpoint import within
 from chiasm.converting.conversion import Conversion
 from chiasm.converting.resnet import write_resnet
@@ -23,7 +23,7 @@ from chiasm.tasks import Pretraining
 
 _INPUTS = ("image", "text")
 # What Chiasm adds to the published models. As they are built, these change no output.
-_OURS_ALONE = re.compile(r"blend\..*|body\.space\..*|body\.cnn\.changed|body\.\w+\.(mean|scale|deviation)")
+_OURS_ALONE = re.compile(r"blend\..*|body\.space\..*|body\.cnn\.changed|body\.[\w.]+\.(mean|scale|deviation)")
 
 
 def write_run(
@@ -36,6 +36,7 @@ def write_run(
     if architecture.cnn:
         digest = write_resnet(folder.extractor / "backbone", architecture.cnn, made.backbone)
         extractor = extractor.model_copy(update={"files_digest": digest})
+    has_five = "modalities" in MODELS[model].offers  # and can do without any of them
     config = RunConfig(
         model=model,
         architecture=architecture,
@@ -44,8 +45,8 @@ def write_run(
         heads=list(made.heads),
         head_shapes={name: head.shape for name, head in made.heads.items() if head.shape},
         labels=labels,
-        sources={role: role for role in _INPUTS},
-        always_filled=list(_INPUTS),
+        sources={role: role for role in (MODALITIES if has_five else _INPUTS)},
+        always_filled=[] if has_five else list(_INPUTS),
         data_digest="",
         settings=_settings(made, model, task, architecture),
     )
@@ -82,10 +83,11 @@ def _settings(made: Conversion, model: str, task: str, architecture: Architectur
         sight = extractor.model_dump(include={"max_regions"})
     else:
         sight = extractor.model_dump(include={"visuals", "backbone", "image_size"}) | {"train_backbone": True}
+    trained = [name for name in OBJECTIVES if name in made.heads or name in made.headless_objectives]
     return Settings(
         model=model,
         task=task,
-        objectives=[name for name in OBJECTIVES if name in made.heads] if task == Pretraining.name else None,
+        objectives=trained if task == Pretraining.name else None,
         dropout=architecture.dropout,
         tags=extractor.gives_tags if "tags" in MODELS[model].offers else None,
         **sight,
