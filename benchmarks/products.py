@@ -21,6 +21,13 @@ import chiasm
 RECIPE = Path(__file__).parents[1] / "recipes/products-chiasm-classify.toml"
 
 
+def read_products(folder: Path) -> pd.DataFrame:
+    table = pd.read_csv(folder / "styles.csv")
+    table["image"] = [str(folder / "images" / f"{number}.jpg") for number in table.id]
+    table["split"] = np.where(table.id % 5, "train", "test")
+    return table
+
+
 def baselines(table: pd.DataFrame, towers: str) -> dict[str, dict[str, float]]:
     train, labels = (table.split == "train").to_numpy(), table.articleType.to_numpy()
     photos = np.stack([row["vector"] for row in chiasm.embed(towers, table, of="image")])
@@ -41,9 +48,7 @@ def main() -> None:
     options.add_argument("folder", type=Path)
     options.add_argument("--out", required=True)
     args = options.parse_args()
-    table = pd.read_csv(args.folder / "styles.csv")
-    table["image"] = [str(args.folder / "images" / f"{number}.jpg") for number in table.id]
-    table["split"] = np.where(table.id % 5, "train", "test")
+    table = read_products(args.folder)
     run = chiasm.finetune(table, config=RECIPE, out=args.out, resume=True)
     ours = run.evaluate(table) | {"training_seconds": run.metrics["seconds"]}
     print(json.dumps({"chiasm": ours} | baselines(table, run.config.settings.towers)))

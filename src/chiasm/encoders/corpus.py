@@ -47,6 +47,12 @@ class Sample:
     entities: tuple[np.ndarray, ...] = ()  # word-piece ids of a name, its value, the next name and so on
     clips: Mapping[str, np.ndarray] = field(default_factory=dict)  # [tokens, F], by role
 
+    @property
+    def modalities(self) -> list[bool]:
+        """Whether it has each of the five."""
+        others = (self.entities, self.photos, *(role in self.clips for role in CLIP_ROLES))
+        return [any(map(len, self.sentences)), *map(bool, others)]
+
 
 def sentences_of(example: Example) -> tuple[str, ...]:
     """The text, then any table fields as a second sentence."""

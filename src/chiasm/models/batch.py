@@ -79,6 +79,7 @@ class Batch:
     mentions: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     tasks: np.ndarray | None = None  # [B], for a model with task tokens
     clips: Mapping[str, Clips] = field(default_factory=dict)  # by role
+    given: np.ndarray | None = None  # [B, 5]: the modalities that each sample has, unlike imputed ones
     fused: bool = True  # If not, only each modality's own vector is wanted.
 
     def reading(self, words: np.ndarray | None = None, visuals: np.ndarray | None = None) -> "Batch":

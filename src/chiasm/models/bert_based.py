@@ -30,8 +30,8 @@ class BertBased(FusionModel):
     offers = frozenset({"fusion", "visual states"})
     segment_count: ClassVar[int] = 2
     sees_whole_image: ClassVar[bool] = True  # as its first visual token
-    # That token is the mean of the others, as it must be whenever some of them are hidden.
-    averages_regions: ClassVar[bool] = False
+    averages_regions = False  # That token is the mean of the others.
+    keeps_whole_image = False  # If not, it becomes their mean whenever some of them are hidden.
     sub_cells: ClassVar[int] = 1  # as in `CnnShape`, for a grid
 
     space: BagSpace

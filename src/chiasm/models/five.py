@@ -21,8 +21,8 @@ def collate_text_and_table(
     pieces, lengths = [], []
     for sample in samples:
         text = table = segments = entities = _NOTHING
-        has_others = sample.entities or sample.photos or sample.clips
-        if imputes or any(map(len, sample.sentences)) or not has_others:  # Attention needs a token.
+        has_text, *has_others = sample.modalities
+        if imputes or has_text or not any(has_others):  # Attention needs a token.
             text, segments = frame(sample.sentences, special, limits[0])
         if imputes or sample.entities:
             table, _ = frame([np.concatenate([_NOTHING, *sample.entities])], special, limits[1])

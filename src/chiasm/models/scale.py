@@ -2,7 +2,7 @@
 
 [CLS] text [SEP]           -> encoder -+-> first state -> ReLU pooler -> vectors -> S softmax(S)
 [CLS] name value ... [SEP] -> encoder -+
-mean, regions              -> encoder -+
+whole image, regions       -> encoder -+
 mean, frames               -> encoder -+
 mean, mel frames           -> encoder -+-> + positions -> joint co-transformer -> five first states
 """
@@ -44,6 +44,9 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     clip_positions: dict[str, int]
     missing: Literal["skip", "zeros"] = "skip"
     weights: Literal["harmonised", "uniform"] = "harmonised"
+    # The image's summary token is the photo as a whole, not its regions' mean: most products are things
+    # that a detector has no name for. Stored features have only the mean.
+    whole_image: bool = False
     aligned: bool = False  # Its last training contrasted the modalities.
     # The release differs from the paper. Table and text share an encoder, and so do video and image. Its
     # masked tasks read the states from before the joint layers, and take their weights from those after.
@@ -72,11 +75,11 @@ class Scale(BertBased):
         "query",
         "gallery",
     )
-    averages_regions = True
 
     def __init__(self, architecture: Architecture) -> None:
         self.options = options = Options(**architecture.options)
         super().__init__(architecture)
+        self.averages_regions, self.keeps_whole_image = not options.whole_image, options.whole_image
         text, rate, clips = architecture.stack, architecture.dropout, architecture.clip_widths
         self.geometry = BoxLinear(text.width, area=True)
         self.visual_norm = nn.LayerNorm(text.width, text.norm_eps)
@@ -104,6 +107,7 @@ class Scale(BertBased):
         changes = {
             "missing": settings.missing or options.missing,
             "weights": settings.modality_weights or options.weights,
+            "whole_image": not settings.features,
             "aligned": contrasts and settings.task in ("pretrain", "retrieval"),
         }
         return architecture.model_copy(update={"options": options.model_dump() | changes})
@@ -148,6 +152,7 @@ class Scale(BertBased):
     def collate(self, samples: Sequence[Sample]) -> Batch:
         shape, imputes = self.architecture, self.options.missing == "zeros"
         wholes = {role: (self.options.slots[role] - 1, width) for role, width in shape.clip_widths.items()}
+        given = np.array([sample.modalities for sample in samples])
         if imputes:
             samples = with_zeros(samples, wholes, shape.feature_width)
         return Batch(
@@ -157,6 +162,7 @@ class Scale(BertBased):
                 role: collate_clips([sample.clips.get(role) for sample in samples], width, most)
                 for role, (most, width) in wholes.items()
             },
+            given=given,
         )
 
     def embed_words(self, batch: Batch) -> Tokens:
@@ -198,8 +204,11 @@ class Scale(BertBased):
         """The sum over a sample's modalities: of their vectors where those are aligned, else of their fused
         states, which the release always takes."""
         if self.aligns and (across or not self.options.released):
-            return self(replace(batch, fused=False)).modalities.vectors.sum(1)
-        return self(batch).summary.unflatten(1, (len(MODALITIES), -1)).sum(1)
+            each = self(replace(batch, fused=False)).modalities.vectors
+        else:
+            each = self(batch).summary.unflatten(1, (len(MODALITIES), -1))
+        assert batch.given is not None
+        return (each * to_device(batch.given[..., None], self.device)).sum(1)
 
     def each_alone(self, batch: Batch, words: Tokens, visuals: Tokens) -> dict[str, Tokens]:
         """Each modality's final states in its own encoder."""
@@ -291,7 +300,6 @@ def _published_proportions(architecture: Architecture, settings: Settings) -> Ar
             heads=heads,
             inner_width=4 * text.width,
             activation="gelu_sigmoid",
-            norm_eps=1e-5,
         ),
         vector_width=wider,
         slots={

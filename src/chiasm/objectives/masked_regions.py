@@ -38,7 +38,8 @@ class MaskedRegions(FusionObjective):
                 [rng.random((n, 2)) for rng, n in zip(rngs, batch.visuals.lengths, strict=True)]
             )
             chosen = self.choose(fusion, batch, corpus, draws[:, 0])
-            visuals = hide_regions(batch.visuals, chosen[draws[chosen, 1] < _HIDDEN_SHARE])
+            hidden = chosen[draws[chosen, 1] < _HIDDEN_SHARE]
+            visuals = hide_regions(batch.visuals, hidden, cast(BertBased, fusion).keeps_whole_image)
             batch = replace(batch, visuals=visuals).reading(
                 visuals=of_true_pairs(chosen, visuals.lengths, pairs, corpus)
             )
@@ -102,12 +103,15 @@ def maskable_regions(visuals: Visuals) -> np.ndarray:
     return np.concatenate([np.empty(0, bool), *marks])[visuals.picks]
 
 
-def hide_regions(visuals: Visuals, hidden: np.ndarray) -> Visuals:
+def hide_regions(visuals: Visuals, hidden: np.ndarray, keeps_whole: bool = False) -> Visuals:
     """The model masks these tokens. This takes what they show out of the photo's other tokens too."""
     marks, start, shown = np.isin(np.arange(len(visuals.picks)), hidden), 0, []
     for photos in visuals.shown:
         shown.append(
-            tuple(_without(each, marks[start : (start := start + len(each.boxes))]) for each in photos)
+            tuple(
+                _without(each, marks[start : (start := start + len(each.boxes))], keeps_whole)
+                for each in photos
+            )
         )
     blanked = any(photo.pixels.size for photo in visuals.photos)
     return replace(
@@ -115,7 +119,7 @@ def hide_regions(visuals: Visuals, hidden: np.ndarray) -> Visuals:
     )
 
 
-def _without(photo: Regions, hidden: np.ndarray) -> Regions:
+def _without(photo: Regions, hidden: np.ndarray, keeps_whole: bool) -> Regions:
     if not hidden.any():
         return photo
     if photo.pixels.size:  # A CNN's field of view is far wider than a box, so the pixels themselves go.
@@ -123,4 +127,4 @@ def _without(photo: Regions, hidden: np.ndarray) -> Regions:
         for x1, y1, x2, y2 in np.rint(photo.boxes[hidden] * [width, height, width, height]).astype(int):
             pixels[y1:y2, x1:x2] = _BLANK
         return replace(photo, pixels=pixels)
-    return photo.averaged(hidden)  # The whole image shows the hidden regions too.
+    return photo if keeps_whole else photo.averaged(hidden)  # The whole image shows the hidden regions too.

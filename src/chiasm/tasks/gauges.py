@@ -114,7 +114,7 @@ def gauge_losses(network: Network, corpus: Corpus, objectives: Sequence[FusionOb
             targets = lesson.targets[each.name]
             total += float(each.loss(network, encoded, targets)), len(targets.values)
     return _of_losses(
-        {each.name: loss / max(count, 1) for each, (loss, count) in zip(objectives, totals, strict=True)}
+        {each.name: loss / count for each, (loss, count) in zip(objectives, totals, strict=True) if count}
     )
 
 
