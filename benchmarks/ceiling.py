@@ -18,6 +18,7 @@ from train_step import hardware, product_rates, timed
 
 from chiasm.models import MODELS
 from chiasm.models.bert_based import BertBased
+from chiasm.models.scale import Scale
 
 
 def measure(model: str, args: argparse.Namespace) -> dict[str, float]:
@@ -47,7 +48,7 @@ def measure(model: str, args: argparse.Namespace) -> dict[str, float]:
 
 
 def main() -> None:
-    models = [name for name, kind in MODELS.items() if issubclass(kind, BertBased)]
+    models = [name for name, kind in MODELS.items() if issubclass(kind, BertBased) and kind is not Scale]
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     options.add_argument("--models", nargs="+", default=models, choices=models)
     options.add_argument("--device", default="auto")

@@ -1,5 +1,6 @@
 """Synthetic caption-and-region pairs, and Chiasm's real training step on them. Needs no download."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import tokenizers
 
 from chiasm.config import Settings
 from chiasm.data.labels import LabelSet
-from chiasm.data.rows import Example, Picture, Row
+from chiasm.data.rows import Clip, Example, Picture, Row
+from chiasm.encoders import sound
 from chiasm.encoders.corpus import Corpus
-from chiasm.encoders.extractor import Regions, tag_bytes
+from chiasm.encoders.extractor import ClipRules, Regions, tag_bytes
 from chiasm.encoders.regions import RegionExtractor, RegionsConfig
 from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import SpecialIds, Tokenizer
@@ -41,6 +43,9 @@ SHAPES = {
 class Lengths:
     words: np.ndarray  # [pairs], with the start and end tokens
     regions: np.ndarray  # [pairs]
+    # For SCALE: how many fields of four word pieces each table has, and which rows have a whole video and sound.
+    fields: int = 0
+    with_clips: Container[int] = ()
 
 
 def draw_lengths(pairs: int, adaptive: bool) -> Lengths:
@@ -52,20 +57,30 @@ def draw_lengths(pairs: int, adaptive: bool) -> Lengths:
 
 
 def chiasm_stepper(
-    lengths: Lengths, shape: StackShape, batch_size: int, hardware: Hardware, model: str = "visualbert"
+    lengths: Lengths, shape: StackShape, batch_size: int, hardware: Hardware, model: str = "visualbert", **options: str
 ) -> Stepper:
     """It reads regions from the disk cache, as training does. Point CHIASM_CACHE at a scratch folder."""
     rng, kind = np.random.default_rng(0), MODELS[model]
     tagged = "tags" in kind.offers
-    cache = Store(RegionExtractor(RegionsConfig(image_size=0, gives_tags=tagged), Path(), hardware))
+    rules = ClipRules() if "modalities" in kind.offers else None
+    clip_widths = {"video": FEATURE_WIDTH, "audio": sound.WIDTH} if rules else {}
+    cache = Store(RegionExtractor(RegionsConfig(image_size=0, gives_tags=tagged, clips=rules), Path(), hardware))
+
+    def some_words(count: int) -> str:
+        return " ".join(map(str, rng.integers(4, VOCABULARY, count)))
+
     rows = []
     for number, (words, regions) in enumerate(zip(lengths.words, lengths.regions, strict=True)):
         digest = f"{number:032x}"
         arrays = (rng.random((regions, width), np.float32) for width in (FEATURE_WIDTH, 4, CLASSES))
         tags = tag_bytes(map(str, rng.integers(4, VOCABULARY, TAGS)))
         cache.photos[digest] = vars(Regions(*(array.astype(np.float16) for array in arrays), tag_bytes=tags))
-        text = " ".join(map(str, rng.integers(4, VOCABULARY, words - 2)))
-        rows.append(Row(str(number), "", Example((Picture(b"", digest),), text)))
+        text, table = some_words(words - 2), tuple((some_words(2), some_words(2)) for _ in range(lengths.fields))
+        clips = tuple(Clip(role, b"", digest) for role in clip_widths if number in lengths.with_clips)
+        for role in (clip.role for clip in clips):
+            features = rng.random((rules.most_tokens(role), clip_widths[role]), np.float32)
+            cache.clips.shelves[role][digest] = {"features": features.astype(np.float16)}
+        rows.append(Row(str(number), "", Example((Picture(b"", digest),), text, table, clips=clips)))
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "3"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     architecture = Architecture(
@@ -78,8 +93,9 @@ def chiasm_stepper(
         sub_cells=kind.sub_cells,
         region_classes=CLASSES,
         dropout=DROPOUT,
+        clip_widths=clip_widths,
     )
-    settings = Settings(task="pretrain", batch_size=batch_size, objectives=list(kind.default_objectives))
+    settings = Settings(task="pretrain", batch_size=batch_size, objectives=list(kind.default_objectives), **options)
     fusion = kind(kind.configure(architecture, settings))
     objectives = Pretraining(settings, LabelSet(), fusion.offers).objectives()
     network = Network(fusion, {each.head: each.new_head(fusion) for each in objectives}, hardware)

@@ -13,7 +13,7 @@ def first_hit_ranks(scores: np.ndarray, relevant: np.ndarray) -> np.ndarray:
 
 
 def recalls(ranks: np.ndarray, prefix: str) -> dict[str, float]:
-    return {f"{prefix}_r{k}": 100 * float(np.mean(ranks < k)) for k in (1, 5, 10)}
+    return {f"{prefix}r{k}": 100 * float(np.mean(ranks < k)) for k in (1, 5, 10)}
 
 
 def precisions(
