@@ -10,7 +10,7 @@ from chiasm.data.formats.reading import Record, blaming, checked, load_csv, load
 from chiasm.scoring.matching import match
 
 _CHOICES = range(4)
-_COLUMNS = [f"answer_{i}" for i in _CHOICES] + [
+COLUMNS = [f"answer_{i}" for i in _CHOICES] + [
     f"rationale_conditioned_on_a{i}_{j}" for i in _CHOICES for j in _CHOICES
 ]
 
@@ -40,6 +40,6 @@ def _choices(predictions: Path) -> Iterator[tuple[str, np.ndarray]]:
     """The best answer, then the best rationale under each of the four answers."""
     for place, row in load_csv(predictions, dict[str, str]):
         with blaming(predictions, place):
-            cells = {name: pick(row, name, "value for") for name in ("annot_id", *_COLUMNS)}
+            cells = {name: pick(row, name, "value for") for name in ("annot_id", *COLUMNS)}
             id, chances = cells.pop("annot_id"), checked(cells, dict[str, FiniteFloat])
         yield id, np.reshape([*chances.values()], (-1, len(_CHOICES))).argmax(1)
