@@ -4,13 +4,12 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
-import networkx as nx
 from pydantic import Field
 
+from chiasm.data.buildings import Building, read_building
 from chiasm.data.formats.reading import Record, blaming, load
 from chiasm.errors import DataError
 from chiasm.metrics.navigation import Walk, navigation_scores
-from chiasm.scoring.connectivity import read_graph
 from chiasm.scoring.matching import match
 
 _INSTRUCTIONS = 3  # The evaluator passes over the fourth that a few paths have.
@@ -40,19 +39,18 @@ def score(predictions: Path, references: Path) -> dict[str, float]:
     trajectories = match(predictions, firsts.items(), routes, allow_others=True)
 
     @cache
-    def building(scan: str) -> tuple[nx.Graph, dict[str, dict[str, float]]]:
-        graph = read_graph(_find_graph(scan, references))
-        return graph, dict(nx.all_pairs_dijkstra_path_length(graph))
+    def building_of(scan: str) -> Building:
+        return read_building(_find_graph(scan, references))
 
     walks = []
     for id, route in routes.items():
-        graph, distances = building(route.scan)
+        building = building_of(route.scan)
         start, goal, viewpoints = route.path[0], route.path[-1], [step[0] for step in trajectories[id]]
-        if goal not in distances.get(start, ()):
+        if goal not in building.distances.get(start, ()):
             raise DataError(f"{references}, path {route.path_id}: its graph has no way from start to goal.")
         with blaming(predictions, f"instruction {id}"):
-            _require_walkable(viewpoints, start, graph)
-        walks.append(Walk(viewpoints, goal, distances))
+            _require_walkable(viewpoints, start, building)
+        walks.append(Walk(viewpoints, goal, building.distances))
     return navigation_scores(walks)
 
 
@@ -65,9 +63,9 @@ def _find_graph(scan: str, references: Path) -> Path:
     raise DataError(f"Cannot find {name} beside {references}. Matterport3DSimulator has these graphs.")
 
 
-def _require_walkable(viewpoints: list[str], start: str, graph: nx.Graph) -> None:
+def _require_walkable(viewpoints: list[str], start: str, building: Building) -> None:
     if viewpoints[0] != start:
         raise ValueError(f"it starts at {viewpoints[0]}, not at {start}")
     for here, there in pairwise(viewpoints):
-        if here != there and not graph.has_edge(here, there):
+        if here != there and there not in building.neighbours[here]:
             raise ValueError(f"it jumps from {here} to {there}, which no edge joins")
