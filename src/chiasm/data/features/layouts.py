@@ -6,12 +6,13 @@ from chiasm.data.features.bottom_up import BottomUpFile, is_bottom_up
 from chiasm.data.features.databases import Database
 from chiasm.data.features.mmf import NpyFolder
 from chiasm.data.features.oscar import OscarFiles, is_oscar
+from chiasm.data.features.panoramas import PanoramaFile, is_panoramas
 from chiasm.data.features.records import Store, UnknownLayout
 from chiasm.data.features.rows import first_cells
 
 KNOWN_LAYOUTS = (
     "a bottom-up TSV (6 columns), an LXMERT TSV (10 columns), an Oscar or VinVL feature TSV or its YAML, "
-    "a ViLBERT LMDB, an MMF LMDB, and a folder of MMF .npy files"
+    "a ViLBERT LMDB, an MMF LMDB, a folder of MMF .npy files, and Room-to-Room's TSV of views"
 )
 
 
@@ -34,6 +35,8 @@ def open_store(path: Path) -> Store:
             raise UnknownLayout("it is a single .npy file, so pass the folder that holds it")
     # TSVs go by content: bottom-up's own come in parts named .tsv.0, .tsv.1 and so on.
     cells = first_cells(path)
+    if is_panoramas(cells):
+        return PanoramaFile(path)
     if is_bottom_up(cells):
         return BottomUpFile(path, columns=len(cells) + 1)
     if is_oscar(cells):

@@ -75,15 +75,19 @@ def matrix(values: Any, name: str) -> np.ndarray:
     return array
 
 
+def from_base64(text: str | bytes, name: str) -> bytes:
+    encoded = text.encode() if isinstance(text, str) else text
+    try:
+        return base64.b64decode(encoded.replace(b"\n", b""), validate=True)
+    except binascii.Error:
+        raise ValueError(f"its {name} are cut short or are not base64") from None
+
+
 def decode(text: str | bytes, name: str, count: int, width: int = 0, dtype: str = "<f4") -> np.ndarray:
     """`count` rows from base64, each `width` long if that is given."""
     if count < 1:
         raise ValueError("it has no regions")
-    encoded = text.encode() if isinstance(text, str) else text
-    try:
-        content = base64.b64decode(encoded.replace(b"\n", b""), validate=True)
-    except binascii.Error:
-        raise ValueError(f"its {name} are cut short or are not base64") from None
+    content = from_base64(text, name)
     found, rest = divmod(len(content), count * np.dtype(dtype).itemsize)
     if rest or not found or (width and found != width):
         raise ValueError(f"num_boxes is {count}, which does not fit the {len(content)} bytes of its {name}")
