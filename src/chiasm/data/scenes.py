@@ -1,6 +1,6 @@
 """Generated scenes of coloured shapes, with captions, questions and boxes. For the demo and the tests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,26 @@ class Thing:
     def name(self) -> str:
         return f"{self.colour} {self.shape}"
 
+    @property
+    def cell(self) -> tuple[int, int]:
+        """Its column and row in the 3 x 3 grid."""
+        x1, y1, x2, y2 = self.box
+        return (x1 + x2) // 2 // _CELL, (y1 + y2) // 2 // _CELL
+
+
+@dataclass(frozen=True)
+class Scene:
+    id: str
+    image: str  # relative to the tables
+    split: str
+    things: list[Thing]
+
 
 @dataclass(frozen=True)
 class SceneFiles:
     captions: Path
     questions: Path
+    scenes: list[Scene] = field(repr=False, compare=False)
 
 
 def invent_scene(rng: np.random.Generator) -> list[Thing]:
@@ -106,11 +121,13 @@ def write_scenes(folder: Path, count: int, seed: int = 0) -> SceneFiles:
     (folder / "images").mkdir(parents=True, exist_ok=True)
     captions: list[dict[str, Any]] = []
     questions: list[dict[str, Any]] = []
+    scenes = []
     for number in range(count):
         rng = np.random.default_rng([seed, number])
         things = invent_scene(rng)
         image = f"images/{number:05}.png"
         draw_scene(things, rng).save(folder / image)
+        scenes.append(Scene(f"{number:05}", image, split_of(number), things))
         shared = {
             "image": image,
             "split": split_of(number),
@@ -119,7 +136,7 @@ def write_scenes(folder: Path, count: int, seed: int = 0) -> SceneFiles:
         }
         captions += [{"text": text} | shared for text in captions_for(things)]
         questions += [{"text": text, "label": label} | shared for text, label in questions_for(things)]
-    files = SceneFiles(folder / "captions.jsonl", folder / "questions.jsonl")
+    files = SceneFiles(folder / "captions.jsonl", folder / "questions.jsonl", scenes)
     write_rows(files.captions, captions)
     write_rows(files.questions, questions)
     return files
