@@ -86,7 +86,9 @@ def read_building(path: Path, views: Path | None = None) -> Building:
             return _from_matterport(path, load(path, list[_Viewpoint], content), views or path.parent)
         if isinstance(content, dict):
             return _from_graph(path, load(path, _Graph, content))
-        raise ValueError("it is neither an object with `nodes` and `edges` nor Matterport's list of viewpoints")
+        raise ValueError(
+            "it is neither an object with `nodes` and `edges` nor Matterport's list of viewpoints"
+        )
 
 
 def _from_graph(path: Path, graph: _Graph) -> Building:
@@ -99,7 +101,9 @@ def _from_graph(path: Path, graph: _Graph) -> Building:
             raise ValueError(f"node {name!r} has no views; give it `views` or an `image`")
         x, y, z = [*node.position, 0.0][:3]
         positions[name] = x, y, z
-        views[name] = tuple(View(path.parent / each.image.replace("\\", "/"), each.heading) for each in listed)
+        views[name] = tuple(
+            View(path.parent / each.image.replace("\\", "/"), each.heading) for each in listed
+        )
     return _assemble(path, positions, graph.edges, views)
 
 

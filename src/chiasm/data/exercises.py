@@ -78,7 +78,7 @@ def _shuffled(items: Sequence[T], rng: _Rng) -> list[T]:
 
 
 def _any(items: Sequence[T], rng: _Rng) -> T:
-    return items[rng.integers(len(items))]
+    return items[int(rng.integers(len(items)))]
 
 
 def _boxes(things: Sequence[Thing]) -> list[list[int]]:
@@ -156,7 +156,9 @@ def _mentions(scene: Scene, rng: _Rng) -> Iterator[_Row]:
     things = _shuffled(scene.things, rng)
     for box, thing in enumerate(things):
         for trait, truth in ("colour", thing.colour), ("shape", thing.shape):
-            name = f"thing {rng.integers(1, 10)}"  # Not the box's number, which would stand in for the mention.
+            name = (
+                f"thing {rng.integers(1, 10)}"  # Not the box's number, which would stand in for the mention.
+            )
             text = f"what {trait} is {name}?"
             mention = {"in": "text", "choice": None, "span": _span(name, text), "box": box}
             yield {"text": text, "boxes": _boxes(things), "mentions": [mention]} | _choices(truth, scene, rng)
