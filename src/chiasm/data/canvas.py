@@ -63,7 +63,7 @@ class Canvas:
             self._pen.polygon(tip, ink)
             self._pen.circle(tuple(start), width / 2 + 3.5 * self._unit, ink)
         # On the line if that leaves its ends in view. Labels of one pair pile up below the first.
-        if length > 150 * self._unit:
+        if length > 90 * self._unit:
             (x, y), first = (start + end) / 2, 0.5
         else:
             x, y, first = (start[0] + end[0]) / 2, max(start[1], end[1]) + 12 * self._unit, 0.0
@@ -74,7 +74,7 @@ class Canvas:
         """Labels go over all the lines. The last drawn chooses its place first."""
         taken: list[np.ndarray] = []
         for label, colour, spots, minor in reversed(self._labels):
-            font, text = _fit(label, round((13 if minor else 17) * self._unit))
+            font, text = _fit(label, round((14 if minor else 17) * self._unit))
             margin = np.array([6, 3]) * self._unit
             _, top, _, bottom = font.getbbox("Ag")
             size = np.array([font.getlength(text), bottom - top]) + 2 * margin

@@ -20,18 +20,21 @@ _RIVAL_SHARE = 0.25
 _RELATIONS = 5
 
 # All light, to carry dark text.
-_GREEN, _RED, _WHITE = (64, 232, 140), (255, 122, 112), (245, 245, 245)
-_COLOURS = (_GREEN, (255, 206, 56), (92, 200, 255), (255, 140, 204), (255, 158, 72), (188, 164, 255))
+_GREEN, _RED, _BLUE, _WHITE = (64, 232, 140), (255, 122, 112), (92, 200, 255), (245, 245, 245)
+_COLOURS = (_GREEN, (255, 206, 56), _BLUE, (255, 140, 204), (255, 158, 72), (188, 164, 255))
 
 
 def draw(photo: Photo, prediction: Mapping[str, Any], heat: np.ndarray | None = None) -> Image.Image:
     """`heat` is [N, 5]: each token's x1, y1, x2, y2 in fractions of the photo, and its weight."""
     upright = decode(photo)
     image = _resized(upright)
+    image.info.clear()  # A grey or CMYK photo's colour profile would be saved with these RGB pixels.
     canvas = Canvas(image if heat is None else paint_heat(image, heat), upright.size)
     if "relations" in prediction:
         ranked = prediction["relations"][:_RELATIONS]
-        _relations(canvas, ranked, [f"{each['predicate']} {each['confidence']:.0%}" for each in ranked])
+        # In full, since arrows may share an end and their labels crowd together.
+        labels = ["{subject} {predicate} {object} {confidence:.0%}".format_map(each) for each in ranked]
+        _relations(canvas, ranked, labels)
     elif "holds" in prediction:
         _verdict(canvas, prediction)
     elif prediction.get("box") is not None:
@@ -71,7 +74,7 @@ def _verdict(canvas: Canvas, prediction: Mapping[str, Any]) -> None:
     subject, predicate, object = prediction["triple"]
     answer, colour = ("yes", _GREEN) if prediction["holds"] else ("no", _RED)
     triple = {**prediction, "subject": subject, "object": object}
-    _relations(canvas, [triple], [f"{predicate}? {answer} {prediction['confidence']:.0%}"], [colour, _WHITE])
+    _relations(canvas, [triple], [f"{predicate}? {answer} {prediction['confidence']:.0%}"], [colour, _BLUE])
 
 
 def _relations(
