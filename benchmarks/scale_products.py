@@ -28,7 +28,9 @@ def main() -> None:
         for verb, name in ((chiasm.finetune, "classify"), (chiasm.pretrain, "pretrain"))
     )
     results = {"classify": classifier.evaluate(table) | {"seconds": classifier.metrics["seconds"]}}
-    results["pretrain"] = {name: pretrained.metrics[name] for name in ("steps", "seconds", "modality_weights")}
+    results["pretrain"] = {
+        name: pretrained.metrics[name] for name in ("steps", "seconds", "modality_weights")
+    }
     columns = {"text": "productDisplayName", "label": "articleType"}
     for name, run, subsets in (
         ("scale", pretrained, ["text,table,image", "text,image", "image"]),
@@ -36,7 +38,8 @@ def main() -> None:
     ):
         for subset in subsets:
             clusters, retrieval = (
-                run.evaluate(table, task=task, query=subset, column=columns) for task in ("cluster", "retrieval")
+                run.evaluate(table, task=task, query=subset, column=columns)
+                for task in ("cluster", "retrieval")
             )
             results[f"{name} {subset}"] = clusters | retrieval
     print(json.dumps(results))

@@ -43,7 +43,7 @@ SHAPES = {
 class Lengths:
     words: np.ndarray  # [pairs], with the start and end tokens
     regions: np.ndarray  # [pairs]
-    # For SCALE: how many fields of four word pieces each table has, and which rows have a whole video and sound.
+    # For SCALE: the fields in a table, of four word pieces each; and the rows with a whole video and sound.
     fields: int = 0
     with_clips: Container[int] = ()
 
@@ -57,14 +57,21 @@ def draw_lengths(pairs: int, adaptive: bool) -> Lengths:
 
 
 def chiasm_stepper(
-    lengths: Lengths, shape: StackShape, batch_size: int, hardware: Hardware, model: str = "visualbert", **options: str
+    lengths: Lengths,
+    shape: StackShape,
+    batch_size: int,
+    hardware: Hardware,
+    model: str = "visualbert",
+    **options: str,
 ) -> Stepper:
     """It reads regions from the disk cache, as training does. Point CHIASM_CACHE at a scratch folder."""
     rng, kind = np.random.default_rng(0), MODELS[model]
     tagged = "tags" in kind.offers
     rules = ClipRules() if "modalities" in kind.offers else None
     clip_widths = {"video": FEATURE_WIDTH, "audio": sound.WIDTH} if rules else {}
-    cache = Store(RegionExtractor(RegionsConfig(image_size=0, gives_tags=tagged, clips=rules), Path(), hardware))
+    cache = Store(
+        RegionExtractor(RegionsConfig(image_size=0, gives_tags=tagged, clips=rules), Path(), hardware)
+    )
 
     def some_words(count: int) -> str:
         return " ".join(map(str, rng.integers(4, VOCABULARY, count)))
@@ -75,7 +82,10 @@ def chiasm_stepper(
         arrays = (rng.random((regions, width), np.float32) for width in (FEATURE_WIDTH, 4, CLASSES))
         tags = tag_bytes(map(str, rng.integers(4, VOCABULARY, TAGS)))
         cache.photos[digest] = vars(Regions(*(array.astype(np.float16) for array in arrays), tag_bytes=tags))
-        text, table = some_words(words - 2), tuple((some_words(2), some_words(2)) for _ in range(lengths.fields))
+        text, table = (
+            some_words(words - 2),
+            tuple((some_words(2), some_words(2)) for _ in range(lengths.fields)),
+        )
         clips = tuple(Clip(role, b"", digest) for role in clip_widths if number in lengths.with_clips)
         for role in (clip.role for clip in clips):
             features = rng.random((rules.most_tokens(role), clip_widths[role]), np.float32)
@@ -95,7 +105,9 @@ def chiasm_stepper(
         dropout=DROPOUT,
         clip_widths=clip_widths,
     )
-    settings = Settings(task="pretrain", batch_size=batch_size, objectives=list(kind.default_objectives), **options)
+    settings = Settings(
+        task="pretrain", batch_size=batch_size, objectives=list(kind.default_objectives), **options
+    )
     fusion = kind(kind.configure(architecture, settings))
     objectives = Pretraining(settings, LabelSet(), fusion.offers).objectives()
     network = Network(fusion, {each.head: each.new_head(fusion) for each in objectives}, hardware)

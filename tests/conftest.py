@@ -109,7 +109,7 @@ def stepper_for(run, data, **changes):
     for each in objectives:
         if each.head not in run.model.heads:
             run.model.heads[each.head] = each.new_head(run.model.body).to(run.hardware.device)
-    return Stepper(run.model, objectives, corpus, settings)
+    return Stepper(run.model, objectives, corpus, settings, task.draws_by_photo)
 
 
 def gradients_however_split(stepper, parts=3):

@@ -27,7 +27,7 @@ from chiasm.data.rows import (
     with_photo_faults,
 )
 from chiasm.data.splits import assign_splits
-from chiasm.data.tables import Data
+from chiasm.data.tables import Data, column_key
 from chiasm.encoders.clips import ClipStore, rules_for
 from chiasm.encoders.corpus import Corpus, spread
 from chiasm.encoders.regions import RegionExtractor, RegionsConfig
@@ -37,13 +37,21 @@ from chiasm.models.base import Branch
 from chiasm.nn.hardware import choose_hardware
 from chiasm.tasks.base import Task
 from chiasm.training.data import TrainingData, split_training_data
+from chiasm.training.mixing import new_stepper
 from chiasm.training.schedule import planned_steps, seconds_per_step
 from chiasm.training.start import start_kind
-from chiasm.training.step import Stepper
-from chiasm.training.verbs import task_for
+from chiasm.training.verbs import tasks_for
 
 _ROWS_TO_TIME, _CLIPS_TO_TIME = 48, 6
 _LEAST_IMAGE_SIZE = 32
+_TELLING_ROLES = {
+    "answers": "vqa",
+    "choices": "choice",
+    "target_boxes": "grounding",
+    "relations": "relation",
+    "graph": "navigate",
+    "label": "classify",
+}
 
 _T = TypeVar("_T")
 
@@ -86,11 +94,13 @@ def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, 
     chosen = read_settings(Settings, settings, config)
     offers = start_kind(chosen).offers(chosen)
     inputs = MODALITIES if "modalities" in offers else INPUT_ROLES
-    needs = task_for(chosen, offers).needs_for(offers) if chosen.task else Needs(optional=(*inputs, "label"))
+    needs = _task(chosen, offers).needs_for(offers) if chosen.task else Needs(optional=(*inputs, "label"))
     table = read_rows(data, needs, chosen, group_by=chosen.group_by)
-    if not chosen.task and (name := _likely_task(table.sources, offers)):
+    if not chosen.task and (
+        name := _likely_task({*table.sources, *map(column_key, table.unread_columns), *chosen.column}, offers)
+    ):
         chosen = chosen.model_copy(update={"task": name})
-        table = read_rows(data, task_for(chosen, offers).needs_for(offers), chosen, group_by=chosen.group_by)
+        table = read_rows(data, _task(chosen, offers).needs_for(offers), chosen, group_by=chosen.group_by)
     rows = with_photo_faults(table.all, _undecodable(distinct_pictures(table.all), chosen))
     rows = _with_clip_faults(rows, chosen)
     good = [row for row in rows if not row.fault]
@@ -111,7 +121,7 @@ def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, 
         refuse_if_too_bad([row for row in rows if row.split != "test"], chosen.max_bad_fraction)
         splits = Counter(row.split for row in assign_splits(rows, chosen) if not row.fault)
         findings = replace(findings, splits=dict(splits))
-        task = task_for(chosen, offers)
+        task = _task(chosen, offers)
         training = split_training_data(rows, table.sources, task, chosen)
         return replace(findings, estimate=_estimate(training, task, chosen)) if estimate else findings
     except DataError as error:
@@ -120,9 +130,14 @@ def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, 
         return replace(findings, no_estimate=str(error))
 
 
-def _likely_task(sources: dict[str, str], offers: frozenset[Branch]) -> str | None:
-    if "label" in sources:
-        return "classify"
+def _task(settings: Settings, offers: frozenset[Branch]) -> type[Task]:
+    return next(iter(tasks_for(settings, offers).values()))
+
+
+def _likely_task(sources: set[str], offers: frozenset[Branch]) -> str | None:
+    for role, task in _TELLING_ROLES.items():
+        if role in sources:
+            return task
     return "pretrain" if "modalities" in offers or ("image" in sources and "text" in sources) else None
 
 
@@ -168,7 +183,7 @@ def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estim
         cache, everything = Store(memory.extractor), Corpus(data.train + data.val, start.tokenizer, memory)
         extractor_bytes = sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file())
         photos_absent = len(cache.absent(data.rows))
-        texts_absent = len(cache.absent_texts(everything.texts_to_extract()))
+        texts_absent = len(cache.absent_texts(everything.texts_to_extract())) * task.reads_text_tower
         photo_seconds, photo_bytes = _cost(memory.fill_photos, few, memory.photos)
         clips_absent, clip_costs = Counter(clip.role for clip in cache.clips.absent(data.rows)), np.zeros(2)
         for role, shelf in memory.clips.shelves.items():
@@ -179,13 +194,14 @@ def _estimate(data: TrainingData, task: type[Task], settings: Settings) -> Estim
             ]
             clip_costs += clips_absent[role] * np.array(_cost(memory.clips.fill, alone, shelf))
         texts = Corpus(few, start.tokenizer, memory).texts_to_extract()
+        refuse_if_too_bad(few := memory.fill(few), 0)
         text_seconds, text_bytes = _cost(memory.fill_texts, texts, memory.texts)
-        config, network, corpus = start.build(task, replace(data, rows=few), memory)
-        stepper = Stepper(network, config.new_task().objectives(), corpus, config.settings)
+        config, network, corpus = start.build({task.name: task}, replace(data, rows=few), memory)
+        stepper = new_stepper(network, config.new_task(), corpus, config.settings)
         batch_size = min(config.settings.batch_size or 1, len(data.train))
         pace = seconds_per_step(stepper, 1.0) * batch_size / stepper.batch_size
     fitting = int(60 * settings.max_minutes / pace) if settings.max_minutes else None
-    steps = planned_steps(config.settings, len(data.train), fitting)
+    steps = planned_steps(config.settings, len(data.train) / batch_size, fitting)
     return Estimate(
         hardware=str(hardware),
         starts_from=config.settings.towers or config.settings.text_encoder,

@@ -31,6 +31,10 @@ def as_names(value: Any) -> Any:
     return [name.strip() for part in parts for name in str(part).split(",") if name.strip()]
 
 
+def _as_one_name(value: Any) -> Any:
+    return ",".join(names) if isinstance(names := as_names(value), list) else value
+
+
 def _as_mapping(value: Any) -> Any:
     """Accept {"text": "title"} and the command line's ["text=title"] alike."""
     pairs = [value] if isinstance(value, str) else value
@@ -79,6 +83,8 @@ class TableSettings(_Group):
     features_from: str | None = Field(
         None, description="Their extractor, if their layout does not tell: bottom-up, vinvl or another name."
     )
+    facts: Source | None = Field(None, description="vqa: a table of facts. Each question gets the likest.")
+    fact_count: int | None = Field(None, ge=1, le=100, description="vqa: how many facts that is (3).")
 
 
 class SplitSettings(_Group):
@@ -147,7 +153,16 @@ class ModelSettings(_Group):
 class TrainingSettings(_Group):
     """Training"""
 
-    task: str | None = Field(None, description="What to fine-tune for: classify or retrieval.")
+    task: Annotated[str, BeforeValidator(_as_one_name)] | None = Field(
+        None,
+        description="classify, retrieval, vqa, choice, grounding, relation, navigate; or one per table.",
+    )
+    stages: Names | None = Field(
+        None, description="Of several tasks, those that train in each equal part of the run: vqa,vqa+choice."
+    )
+    imitation_share: float = Field(
+        0.7, ge=0, le=1, description="navigate: share of the steps before policy gradient joins imitation."
+    )
     objectives: Names | None = Field(None, description="What to pre-train on. The default is the model's.")
     mask_rate: float = Field(0.15, gt=0, lt=1, description="Share of the words and regions that are hidden.")
     mix: Weights | None = Field(

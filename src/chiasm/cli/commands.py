@@ -1,5 +1,6 @@
 """The commands. Each touches `chiasm.<verb>`, and with it torch, only when it runs."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -149,7 +150,7 @@ def convert(
 
 
 @app.command()
-@with_settings(*GROUPS, without=("task", "negatives"))
+@with_settings(*GROUPS, without=("task", "negatives", "stages", "imitation_share", "facts", "fact_count"))
 def pretrain(
     data: Annotated[list[Path], Argument(help=_DATA)],
     out: Out,
@@ -165,9 +166,9 @@ def pretrain(
 
 
 @app.command()
-@with_settings(*GROUPS, without=("objectives", "mask_rate", "mix"))
+@with_settings(*GROUPS, without=("objectives", "mask_rate"))
 def finetune(
-    data: Data,
+    data: Annotated[list[Path], Argument(help=_DATA)],
     out: Out,
     config: Recipe = None,
     resume: Resume = False,
@@ -175,8 +176,8 @@ def finetune(
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Train for a task, from pretrained parts or from an earlier run."""
-    run = chiasm.finetune(data, out=out, config=config, resume=resume, overwrite=overwrite, **settings)
+    """Train for a task, or for one on each table, from pretrained parts or from an earlier run."""
+    run = chiasm.finetune(*data, out=out, config=config, resume=resume, overwrite=overwrite, **settings)
     printing.trained(run, json)
 
 
@@ -187,9 +188,11 @@ def evaluate(
     data: Data,
     task: TaskName = None,
     split: Annotated[
-        str | None, Option(help="train, val, test or all. Default: test, else val, else all.")
+        str | None,
+        Option(help="train, val, test, all or a subset such as testA. Default: test, else val, else all."),
     ] = None,
     max_photos: Annotated[int | None, Option(help="Use only the rows of the first N photos.")] = None,
+    folds: Annotated[int | None, Option(help="Average over N equal runs of photos: 5 for COCO 1K.")] = None,
     candidates: Annotated[
         int | None,
         Option(help="Best matches by vector that the fusion layers rank again. Default: the run's."),
@@ -211,6 +214,7 @@ def evaluate(
         task=task,
         split=split,
         max_photos=max_photos,
+        folds=folds,
         candidates=candidates,
         query=query,
         gallery=gallery,
@@ -233,6 +237,15 @@ def predict(
     video: OneVideo = None,
     audio: OneAudio = None,
     tags: Annotated[list[str] | None, Option(help="oscar: what the one photo shows, as dog,ball.")] = None,
+    context: Annotated[str | None, Option(help="One input's facts or history.")] = None,
+    choice: Annotated[list[str] | None, Option(help="choice: one of the input's options. Repeats.")] = None,
+    box: Annotated[list[str] | None, Option(help="One input's candidate, as x1,y1,x2,y2. Repeats.")] = None,
+    span: Annotated[str | None, Option(help="grounding: the phrase of the text to find.")] = None,
+    triple: Annotated[str | None, Option(help="relation: one to verify, as person,ride,horse.")] = None,
+    draw: Annotated[Path | None, Option(help="Save the one photo with its boxes, as a .png or .jpg.")] = None,
+    word: Annotated[
+        str | None, Option(help="With --draw: a heat map of where it looked for this word.")
+    ] = None,
     task: TaskName = None,
     query: Query = None,
     gallery: Gallery = None,
@@ -245,6 +258,10 @@ def predict(
 ) -> None:
     """Answer for one input, or for every row of DATA."""
     one = _one_input(image, text, table, video, audio) | {"tags": as_names(tags)}
+    one |= {"context": context, "choices": choice or None, "span": span, "triple": triple}
+    one["boxes"] = [each.split(",") for each in box] if box else None
+    if draw or word:
+        _draw(run, draw, word, task, one, dict(settings))
     settings |= {"query": query, "gallery": gallery, "clusters": clusters}
     with _writing(output, data) as rows:
         answer = chiasm.predict(run, data, **one, task=task, labels=as_names(labels), split=split, **settings)
@@ -290,6 +307,26 @@ def embed(
         printing.as_json({"vectors": rows} if data else {"vector": answer})
 
 
+def _draw(
+    run: str,
+    path: Path | None,
+    word: str | None,
+    task: str | None,
+    one: dict[str, Any],
+    settings: dict[str, Any],
+) -> None:
+    from chiasm.data.drawing import check_picture_name, save_picture
+
+    if path is None or not one["image"]:
+        raise chiasm.SettingsError("A picture takes one input's --image, and a file to --draw it in.")
+    check_picture_name(path)
+    if any(Path(image).resolve() == path.resolve() for image in one["image"]):
+        raise chiasm.SettingsError(f"Drawing in {path} would replace the photo. Choose another name.")
+    opened = chiasm.load(run, **{name: settings.pop(name) for name in HardwareSettings.model_fields})
+    save_picture(path, opened.draw(**one, word=word, task=task, **settings))
+    print(f"Drew {path}", file=sys.stderr)
+
+
 def _one_input(
     image: list[str] | None, text: str | None, table: list[str] | None, video: str | None, audio: str | None
 ) -> dict[str, Any]:
@@ -300,11 +337,12 @@ def _one_input(
 @contextmanager
 def _writing(output: Path | None, data: Path | None) -> Iterator[list[dict[str, Any]]]:
     """Yield a list to fill with rows. A bad `output` is refused before the work."""
-    from chiasm.data.output import check_output, write_rows
+    from chiasm.data.output import check_output
+    from chiasm.scoring.submissions import write_predictions
 
     if output:
         check_output(output, data)
     rows: list[dict[str, Any]] = []
     yield rows
     if output:
-        write_rows(output, rows)
+        write_predictions(output, rows)

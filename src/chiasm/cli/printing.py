@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from chiasm.runs.run import Run
     from chiasm.tour import DemoResult
 
+_FOR_PROGRAMS = ("top", "chances", "boxes", "confidences", "relations", "trajectory", "benchmark")
+_RELATIONS_SHOWN = 5
+
 
 def as_json(value: Mapping[str, Any]) -> None:
     print(json.dumps(value, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)))
@@ -61,8 +64,9 @@ def converted(run: "Run", in_json: bool) -> None:
 
 def predictions(rows: Sequence[Mapping[str, Any]]) -> None:
     for row in rows:
-        shown = {name: value for name, value in row.items() if name != "top"}
+        shown = {name: value for name, value in row.items() if name not in _FOR_PROGRAMS}
         print("  ".join(f"{k}: {v:.3f}" if isinstance(v, float) else f"{k}: {v}" for k, v in shown.items()))
+        predictions(row.get("relations", [])[:_RELATIONS_SHOWN])
 
 
 def findings(found: "Findings") -> None:

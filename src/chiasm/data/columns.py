@@ -15,7 +15,21 @@ from chiasm.config import CLIP_ROLES, MODALITIES
 from chiasm.data.tables import Table, column_key
 from chiasm.errors import DataError, SettingsError, listing, suggest
 
-ROLES = ("id", *MODALITIES, "tags", "label", "split")
+QUESTION_ROLES = (
+    "context",
+    "entities",
+    "choices",
+    "boxes",
+    "mentions",
+    "span",
+    "triple",
+    "graph",
+    "views",
+    "heading",
+)
+TRUTH_ROLES = ("label", "answers", "relevance", "target_boxes", "relations")
+_ALWAYS_READ = ("id", "split", "subset", "benchmark")
+ROLES = (*_ALWAYS_READ, *MODALITIES, "tags", *QUESTION_ROLES, "path", *TRUTH_ROLES, "set")
 INPUT_ROLES = ("image", "text", "table")  # Those that every model reads.
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -29,7 +43,7 @@ _TICKS = {
 }
 _LEAST_TICKS_SHARE = 0.7
 _M5_PAIR, _M5_VALUE = "#;#", "#:#"  # M5Product's separators
-_TAKES_SEVERAL = ("image", "table", "tags", "label")
+_TAKES_SEVERAL = ("image", "table", "tags", "label", "answers", "choices", "context")
 
 
 class MissingColumn(DataError):
@@ -44,6 +58,8 @@ class Needs:
     optional: tuple[str, ...] = ()
     every_column: bool = False  # An optional role's cells may be empty, but its column may not be absent.
     welcome: tuple[str, ...] = ()  # Read if there is such a column, whatever `every_column` says.
+    sizes: bool = False  # of the photos
+    facts: bool = False  # Those of `--facts` join the context.
 
 
 @dataclass(frozen=True)
@@ -105,12 +121,28 @@ def as_fields(cell: Any) -> list[tuple[Any, Any]] | None:
         pairs = (pair.rpartition(_M5_VALUE) for pair in cell.split(_M5_PAIR))
         return [(name, value) for name, _, value in pairs]
     if isinstance(cell, str) and cell.lstrip().startswith("{"):
-        for parse in json.loads, ast.literal_eval:  # The second is how pandas writes it.
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return as_fields(parse(cell.strip()))
-    if isinstance(cell, list | np.ndarray) and all(isinstance(p, list | tuple) and len(p) == 2 for p in cell):
+        cell = as_structure(cell)
+    if isinstance(cell, list | np.ndarray):
+        cell = [
+            (p["key"], p["value"]) if isinstance(p, Mapping) and p.keys() == {"key", "value"} else p
+            for p in cell
+        ]
+    if isinstance(cell, list) and all(isinstance(p, list | tuple) and len(p) == 2 for p in cell):
         return list(cell)  # A Parquet map.
     return list(cell.items()) if isinstance(cell, Mapping) else None
+
+
+def as_structure(cell: Any) -> Any:
+    """Nested lists and mappings, whether the cell holds them or spells them out; else the cell."""
+    if isinstance(cell, np.ndarray | list | tuple):
+        return [item if isinstance(item, str) else as_structure(item) for item in cell]
+    if isinstance(cell, Mapping):
+        return {name: item if isinstance(item, str) else as_structure(item) for name, item in cell.items()}
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{", "(")):
+        for parse in json.loads, ast.literal_eval:  # The second is how pandas writes it.
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return as_structure(parse(cell.strip()))
+    return cell.item() if isinstance(cell, np.generic) else cell
 
 
 def _items_or_itself(cell: Any, separator: str | None) -> list[Any]:
@@ -152,7 +184,7 @@ def find_sources(
                 raise missing_column(table, absent[0], f"--column {role}={written}")
         return video and replace(video, role=role, video=video)
 
-    wanted = ("id", "split", *needs.required, *needs.optional, *needs.welcome)
+    wanted = (*_ALWAYS_READ, *needs.required, *needs.optional, *needs.welcome)
     sources = {role: source for role in wanted if (source := find(role))}
     expected = [role for role in needs.optional if needs.every_column and role not in given]
     absent = [role for role in (*needs.required, *expected) if role not in sources]

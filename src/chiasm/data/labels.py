@@ -14,6 +14,7 @@ class LabelSet(BaseModel, frozen=True, extra="forbid"):
     names: list[str] = []
     shares: list[float] = []  # of the training rows that have each
     several: bool = False  # A row may have any number of them, not just one.
+    predicates: list[str] = []  # of relations, whose objects are the `names`
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "LabelSet":
@@ -28,6 +29,10 @@ class LabelSet(BaseModel, frozen=True, extra="forbid"):
 
     def unknown(self, rows: Sequence[Row]) -> Counter[str]:
         return Counter(label for row in rows for label in row.labels if label not in self.numbers)
+
+    def targets(self, rows: Sequence[Row]) -> np.ndarray:
+        """[rows, classes] to train towards."""
+        return self.matrix(rows)
 
     def matrix(self, rows: Sequence[Row]) -> np.ndarray:
         """[rows, classes] of bool, with a further column for each label that is not in the set."""

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from chiasm.errors import DataError, first_line
 
@@ -78,6 +78,16 @@ def decode(photo: Photo, at_least: int | None = None) -> Image.Image:
     except Exception as error:  # Decoders signal damage with many types, from OSError to struct.error.
         cause = first_line(error)
     raise DataError(f"cannot read {describe(photo)}: {cause}")
+
+
+def size(photo: Photo) -> tuple[int, int]:
+    """The width and height of the upright photo. Of a JPEG, only the header is read."""
+    if isinstance(photo, Path | bytes):
+        file = io.BytesIO(photo) if isinstance(photo, bytes) else photo
+        with suppress(Exception), Image.open(file, formats=["JPEG"]) as image:  # `decode` names any fault.
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (image.height, image.width) if is_turned else image.size
+    return decode(photo).size
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

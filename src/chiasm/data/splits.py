@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from chiasm.config import SplitSettings
 from chiasm.console import log
+from chiasm.data.examples import Question
 from chiasm.data.rows import Example, Row
 from chiasm.data.tables import SPLIT_NAMES
-from chiasm.errors import DataError, SettingsError
+from chiasm.errors import DataError, SettingsError, listing
 
 _MOST_HELD_OUT_GROUPS = 2000
 
@@ -27,11 +28,14 @@ def assign_splits(rows: Sequence[Row], settings: SplitSettings, pairs_only: bool
     _mark_overlap(rows, splits, settings)
     train = [index for index, split in splits.items() if split == "train"]
     if not train:
-        overlap = ", or shares its photo with one that is (see --allow-overlap)"
+        overlap = ", or shares its photo or video with one that is (see --allow-overlap)"
         cause = overlap if OVERLAP in splits.values() else ""
         raise DataError(f"There is nothing to train on: every row is marked val or test{cause}.")
     if "val" not in splits.values():
         splits |= dict.fromkeys(_hold_out(rows, train, settings), "val")
+    if not pairs_only:  # A bare text is no less the text of a held-out row.
+        bare = [i for i, split in splits.items() if split == "train" and _is_bare(rows[i].example)]
+        one_sided = {index: splits[index] for index in bare}
     if one_sided:
         held_out = [rows[index] for index, split in splits.items() if split in ("val", "test")]
         known = {
@@ -56,11 +60,16 @@ def select_split(
 ) -> list[Row]:
     """The rows to score. `as_trained` splits them again as training did, where the marks do not tell."""
     marked = {row.split for row in rows}
-    name = split or _default_split(marked)
+    name = split or _default_split(rows)
     if name == "all":
         return list(rows)
     if name not in SPLIT_NAMES:
-        raise SettingsError(f"Unknown split {name!r}. Choose from: train, val, test, all.")
+        if chosen := [row for row in rows if row.subset == name]:
+            return chosen
+        subsets = dict.fromkeys(row.subset for row in rows if row.subset)
+        raise SettingsError(
+            f"Unknown split {name!r}. Choose from: {listing(['train', 'val', 'test', 'all', *subsets])}."
+        )
     name = SPLIT_NAMES[name]
     if name == "train" or (name == "val" and "val" not in marked):
         rows = as_trained()
@@ -76,12 +85,20 @@ def select_split(
 def narrow_to_split(split: str | None, rows: list[Row]) -> list[Row]:
     """Drop the rows that the marks alone rule out. `select_split` chooses the same from the rest."""
     marked = {row.split for row in rows}
-    name = SPLIT_NAMES.get(split or _default_split(marked))
+    if split not in SPLIT_NAMES and (of_subset := [row for row in rows if split and row.subset == split]):
+        return of_subset
+    name = SPLIT_NAMES.get(split or _default_split(rows))
     return [row for row in rows if row.split in (name, "")] if name in marked - {"train"} else rows
 
 
-def _default_split(marked: set[str]) -> str:
-    return next((name for name in ("test", "val") if name in marked), "all")
+def _default_split(rows: Sequence[Row]) -> str:
+    """A benchmark's test rows may all lack their answers."""
+    marked, usable = {row.split for row in rows}, {row.split for row in rows if not row.fault}
+    return next((name for among in (usable, marked) for name in ("test", "val") if name in among), "all")
+
+
+def _is_bare(example: Example) -> bool:
+    return example.modalities == ("text",) and example.question == Question()
 
 
 def _ties(row: Row) -> list[str]:
@@ -106,14 +123,14 @@ def _hold_out(rows: Sequence[Row], train: Sequence[int], settings: SplitSettings
             chosen.append(groups[name])
     if not chosen:
         raise DataError(
-            f"Cannot hold out validation rows: the data has {len(groups)} distinct photos or groups, "
+            f"Cannot hold out validation rows: the data has {len(groups)} distinct photos, videos or groups, "
             "and training needs each of them. Add rows, or mark some `val` in a `split` column."
         )
     return [index for group in chosen for index in group]
 
 
 def _groups(rows: Sequence[Row], indices: Sequence[int]) -> dict[str, list[int]]:
-    """Connected rows, each set under its smallest tie (union-find)."""
+    """Connected rows, each set under its smallest photo, or else tie (union-find)."""
     parent: dict[str, str] = {}
 
     def root(tie: str) -> str:
@@ -127,4 +144,8 @@ def _groups(rows: Sequence[Row], indices: Sequence[int]) -> dict[str, list[int]]
     groups = defaultdict(list)
     for index in indices:
         groups[root(_ties(rows[index])[0])].append(index)
-    return groups
+    # A later stage may read other modalities, and should still rank the same groups the same.
+    return {
+        min((p.digest for index in group for p in rows[index].example.pictures), default=name): group
+        for name, group in groups.items()
+    }

@@ -244,6 +244,10 @@ def _folder_rows(folder: Path, encoding: str | None) -> Iterator[tuple[str, dict
     files = list(_files_under(folder))
     roles = {path: role for path in files if (role := _ROLE_OF_SUFFIX.get(path.suffix.lower()))}
     found = [path for path, role in roles.items() if role == "image"] or list(roles)
+    if len(roles) > 2 * len(found):
+        log.warning(
+            f"{folder} has photos, so its {len(roles) - len(found):,} videos and sounds are not read."
+        )
     # Beside "bus" and "car", "train" is a label.
     by_split = all(path.parts[0].lower() in SPLIT_NAMES for path in found if path.parent.parts)
     for path in found:

@@ -1,7 +1,7 @@
 """Rows with their words tokenised and their photos extracted, ready to be paired in any way."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from chiasm.config import CLIP_ROLES, MODALITIES
+from chiasm.data.examples import Box
 from chiasm.data.rows import Example, Row
 from chiasm.encoders.extractor import Regions
 from chiasm.encoders.store import Store
@@ -33,6 +34,13 @@ class Pair:
     second_text: int | None = None
     hidden: Hidden = ()
     tags: str | None = None  # in place of those of its photos
+    # A task may compose an input of its own: these then stand in place of the row's words and photos.
+    sentences: tuple[np.ndarray, ...] | None = None
+    digests: tuple[str, ...] | None = None
+    mentions: tuple[
+        tuple[int, np.ndarray, Box], ...
+    ] = ()  # a sentence, its pieces, and their box in fractions
+    asking: tuple[int, ...] = ()  # the rows that share this input, each with a question of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +63,8 @@ class Sample:
 
 
 def sentences_of(example: Example) -> tuple[str, ...]:
-    """The text, then any table fields as a second sentence."""
-    fields = "; ".join(f"{name}: {value}" if name else value for name, value in example.table)
+    """The text, then any table fields and context as a second sentence."""
+    fields = "; ".join(f"{name}: {value}" if name else value for name, value in example.fields)
     return (example.text, fields) if fields else (example.text,)
 
 
@@ -73,7 +81,11 @@ def spread(items: Sequence[_T], most: int) -> Sequence[_T]:
 class Corpus:
     """Rows with equal words share a text number, and rows with equal photos a photo number."""
 
-    def __init__(self, rows: Sequence[Row], tokenizer: Tokenizer, store: Store) -> None:
+    def __init__(
+        self, rows: Sequence[Row], tokenizer: Tokenizer, store: Store, with_tower: bool = True
+    ) -> None:
+        """Some tasks have no use for a text tower's vectors, which take long to extract."""
+        self.with_tower = with_tower and store.extractor.reads_text
         self.rows, self.tokenizer, self.store = rows, tokenizer, store
         written = [sentences_of(row.example) for row in rows]
         joined = [". ".join(filter(None, each)) if store.extractor.reads_text else "" for each in written]
@@ -91,7 +103,7 @@ class Corpus:
 
     def extracted(self) -> "Corpus":
         """With its texts in the store too. Its photos must be there already."""
-        self.store.fill_texts(self.texts_to_extract())
+        self.store.fill_texts(self.texts_to_extract() if self.with_tower else ())
         return self
 
     def texts_to_extract(self) -> list[np.ndarray]:
@@ -101,11 +113,13 @@ class Corpus:
         return [Pair(row, row, hidden=hidden) for row in range(len(self))]
 
     def photos_of(self, pair: Pair) -> tuple[str, ...]:
-        return () if "image" in pair.hidden else self.digests[pair.photo]
+        if "image" in pair.hidden:
+            return ()
+        return self.digests[pair.photo] if pair.digests is None else pair.digests
 
     def has_words(self, pair: Pair) -> bool:
         example = self.rows[pair.text].example
-        return bool(example.text or example.table) and "text" not in pair.hidden
+        return bool(example.text or example.fields) and "text" not in pair.hidden
 
     def words_of(self, pairs: Sequence[Pair]) -> list[np.ndarray]:
         return [self.tower_texts[pair.text] if self.has_words(pair) else _NO_WORDS[0] for pair in pairs]
@@ -124,11 +138,11 @@ class Corpus:
             return [self._of_five(pair, regions) for pair in pairs]
         return [
             Sample(
-                (_NO_WORDS if "text" in pair.hidden else self.sentences[pair.text])
+                (_NO_WORDS if "text" in pair.hidden else pair.sentences or self.sentences[pair.text])
                 + (() if pair.second_text is None else self.sentences[pair.second_text]),
                 tuple(regions[digest] for digest in self.photos_of(pair)),
                 self.extracted_text(pair)
-                if self.store.extractor.reads_text and self.has_words(pair)
+                if self.with_tower and self.has_words(pair) and not pair.sentences
                 else None,
                 of_pair,
             )
@@ -138,16 +152,17 @@ class Corpus:
     def _of_five(self, pair: Pair, regions: Mapping[str, Regions]) -> Sample:
         texts = [row for row in (pair.text, pair.second_text) if row is not None]
         clips = [clip for clip in self.rows[pair.photo].example.clips if clip.role not in pair.hidden]
+        sentences = pair.sentences or tuple(self.sentences[row][0] for row in texts)
         return Sample(
-            _NO_WORDS if "text" in pair.hidden else tuple(self.sentences[row][0] for row in texts),
+            _NO_WORDS if "text" in pair.hidden else sentences,
             tuple(regions[digest] for digest in self.photos_of(pair)),
-            entities=() if "table" in pair.hidden else self.entities[pair.text],
+            entities=() if "table" in pair.hidden or pair.sentences else self.entities[pair.text],
             clips={clip.role: self.store.clips[clip] for clip in clips},
         )
 
     @cached_property
     def entities(self) -> list[tuple[np.ndarray, ...]]:
-        written = [[part for each in row.example.table for part in each] for row in self.rows]
+        written = [[part for each in row.example.fields for part in each] for row in self.rows]
         distinct = list(dict.fromkeys(part for parts in written for part in parts))
         ids = dict(zip(distinct, self.tokenizer.encode(distinct), strict=True))
         return [tuple(ids[part] for part in parts) for parts in written]
@@ -173,6 +188,9 @@ class Corpus:
         cut = [replace(self.rows[row], example=self.rows[row].example.only(roles)) for row in rows]
         return Corpus(cut, self.tokenizer, self.store).extracted()
 
+    def part(self, rows: Iterable[int], with_tower: bool = True) -> "Corpus":
+        return Corpus([self.rows[row] for row in rows], self.tokenizer, self.store, with_tower)
+
     def tags_of(self, pair: Pair, photo: Callable[[str], Regions] | None = None) -> str:
         """They go with the photos: the row's own if it has any, else the detector's."""
         if pair.tags is not None:
@@ -186,12 +204,7 @@ class Corpus:
     @cached_property
     def paired(self) -> "Corpus":
         """Without the rows that have only a text or only a photo."""
-        rows = self._paired_rows
-        return (
-            self
-            if len(rows) == len(self)
-            else Corpus([self.rows[r] for r in rows], self.tokenizer, self.store)
-        )
+        return self if len(self._paired_rows) == len(self) else self.part(self._paired_rows)
 
     @cached_property
     def _paired_rows(self) -> np.ndarray:

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from chiasm.config import TableSettings
+from chiasm.data.examples import Box
 from chiasm.data.media import Media
 from chiasm.data.photos import Photo
 from chiasm.encoders import sound
@@ -100,6 +101,15 @@ class Extractor(ABC):
     @abstractmethod
     def extract(self, prepared: Sequence[np.ndarray]) -> list[Regions]:
         """The photos must have one shape."""
+
+    @property
+    def takes_boxes(self) -> bool:
+        """Whether it can describe a row's own boxes, in place of those that it would detect."""
+        return False
+
+    def extract_at(self, prepared: Sequence[np.ndarray], given: Sequence[Sequence[Box]]) -> list[Regions]:
+        """`extract`, but at a photo's `given` boxes, in fractions, where it has any."""
+        return self.extract(prepared)
 
     def extract_texts(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Word-piece ids to what the model reads in their place, if `reads_text`."""

@@ -75,7 +75,7 @@ class TowerExtractor(Extractor):
                 tokens = self.vision.embedding(patches.to(self.hardware.device), (rows, columns))
                 vectors, states = (vectors, self.vision.below(tokens, top)) if top else self.vision(tokens)
             features = states.values.unflatten(0, (len(prepared), -1))
-        boxes = _cell_boxes(rows, columns, with_whole=features.shape[1] > rows * columns)
+        boxes = cell_boxes(rows, columns, with_whole=features.shape[1] > rows * columns)
         return [
             Regions(each, boxes, boxes[:, :0], vector)
             for each, vector in zip(as_float16(features), vectors.cpu().numpy(), strict=True)
@@ -176,7 +176,7 @@ def _flexible_size(size: tuple[int, int], rules: PixelRules) -> tuple[int, int]:
     return columns * rules.patch, rows * rules.patch
 
 
-def _cell_boxes(rows: int, columns: int, with_whole: bool) -> np.ndarray:
+def cell_boxes(rows: int, columns: int, with_whole: bool) -> np.ndarray:
     y, x = np.divmod(np.arange(rows * columns), columns)
     cells = np.stack([x / columns, y / rows, (x + 1) / columns, (y + 1) / rows], 1)
     return np.concatenate([np.tile([0, 0, 1, 1], (int(with_whole), 1)), cells]).astype(np.float16)

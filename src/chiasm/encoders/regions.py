@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from chiasm.config import VisualKind
 from chiasm.data import media
+from chiasm.data.examples import Box
 from chiasm.data.photos import Photo, decode
 from chiasm.encoders import hub
 from chiasm.encoders.backbones import RANDOM_CNN, Cnn, as_pixels, pool_boxes
@@ -108,10 +109,23 @@ class RegionExtractor(Extractor):
         width, height = (max(round(side / cell), 1) * cell for side in (size * stretch, size / stretch))
         return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3))
 
-    @torch.inference_mode()
+    @property
+    def takes_boxes(self) -> bool:
+        return self.config.visuals == "regions"
+
     def extract(self, prepared: Sequence[np.ndarray]) -> list[Regions]:
-        pixels, names = as_pixels(prepared, self.hardware.device), self.class_names
-        boxes, classes = self._look(pixels)
+        return self.extract_at(prepared, [()] * len(prepared))
+
+    @torch.inference_mode()
+    def extract_at(self, prepared: Sequence[np.ndarray], given: Sequence[Sequence[Box]]) -> list[Regions]:
+        pixels, bare = (
+            as_pixels(prepared, self.hardware.device),
+            [n for n, own in enumerate(given) if not own],
+        )
+        boxes = [torch.tensor(own).view(-1, 4) for own in given]
+        classes, names = [torch.zeros(len(own), 0) for own in given], self.class_names if bare else []
+        for number, *found in zip(bare, *self._look(pixels[bare]), strict=True) if bare else ():
+            boxes[number], classes[number] = found
         # Each name once: a small detector finds the same few things again and again.
         tags = [dict.fromkeys(names[row.argmax()] for row in each if len(row)) for each in classes]
         if self.config.whole_image:

@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -66,6 +67,7 @@ class Store:
     def fill_photos(self, rows: Sequence[Row]) -> list[Row]:
         if self.given is not None:
             return with_photo_faults(rows, self.given.admit(distinct_pictures(rows)))
+        rows = [_at_its_boxes(row) for row in rows] if self.extractor.takes_boxes else rows
         absent, faults = self.absent(rows), {}
         if len(absent) >= _WORTH_A_MESSAGE:
             log.info(f"Extracting {len(absent):,} new photos.")
@@ -95,6 +97,14 @@ class Store:
         return self.vectors_only and digest in self.vectors
 
 
+def _at_its_boxes(row: Row) -> Row:
+    example = row.example
+    if not (example.pictures and example.question.boxes):
+        return row
+    first = example.pictures[0].at(example.question.boxes)
+    return replace(row, example=replace(example, pictures=(first, *example.pictures[1:])))
+
+
 def _key(ids: np.ndarray) -> str:
     return hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()[:32]
 
@@ -112,7 +122,7 @@ def _extract_all(
 
     def flush(shape: tuple[int, ...]) -> Iterator[tuple[Picture, Regions]]:
         batch, prepared = zip(*waiting.pop(shape), strict=True)
-        return zip(batch, extractor.extract(prepared), strict=True)
+        return zip(batch, extractor.extract_at(prepared, [each.boxes for each in batch]), strict=True)
 
     for picture, pixels in prepare_ahead(
         lambda each: extractor.prepare(each.source), pictures, 8 * batch_size

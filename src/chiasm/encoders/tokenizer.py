@@ -102,6 +102,11 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
+    def pieces_of(self, text: str, spans: Iterable[tuple[int, int]]) -> list[np.ndarray]:
+        """For each span of characters, the places of the pieces that overlap it."""
+        starts, ends = np.array(self._backend.encode(text, add_special_tokens=False).offsets).reshape(-1, 2).T
+        return [np.flatnonzero((starts < end) & (ends > start)) for start, end in spans]
+
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(piece) for piece in ids], skip_special_tokens=False).strip()
 

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from chiasm.config import Settings
 from chiasm.data.rows import Row
 from chiasm.encoders.backbones import Cnn, CnnShape
-from chiasm.encoders.corpus import Corpus, Sample
+from chiasm.encoders.corpus import Corpus, Pair, Sample
 from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.encoders.patches import TowersConfig
 from chiasm.encoders.tokenizer import SpecialIds, Tokenizer, framed_length
 from chiasm.encoders.towers import TowersShape
 from chiasm.models.batch import Batch, Encoded
+from chiasm.models.mentions import with_mentions
 from chiasm.models.sizes import DEFAULT_TEXT_TOKENS, RANDOM_START_POSITIONS, default_learning_rate
 from chiasm.models.space import Space
 from chiasm.nn.blocks import StackShape
@@ -157,6 +158,13 @@ class FusionModel(Model):
     @property
     def summary_width(self) -> int:
         return self.architecture.stack.width
+
+    @property
+    def visual_width(self) -> int:
+        return self.architecture.stack.width
+
+    def batch_of(self, corpus: Corpus, pairs: Sequence[Pair]) -> Batch:
+        return with_mentions(self.collate(corpus.samples(pairs)), pairs, self.architecture.special.end)
 
     @abstractmethod
     def word_table(self, ids: Tensor | None) -> Tensor:

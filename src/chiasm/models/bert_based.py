@@ -17,6 +17,7 @@ from chiasm.models.bags import BagSpace
 from chiasm.models.base import Architecture, FusionModel, Origin
 from chiasm.models.batch import Batch, Clips, Encoded, Visuals, collate_visuals, collate_words
 from chiasm.models.live_cnn import LiveCnn
+from chiasm.models.mentions import tie
 from chiasm.nn.attention import AttentionPlan
 from chiasm.nn.blocks import Prelude, Stack, StackShape
 from chiasm.nn.dropout import dropout
@@ -32,6 +33,7 @@ class BertBased(FusionModel):
     sees_whole_image: ClassVar[bool] = True  # as its first visual token
     averages_regions = False  # That token is the mean of the others.
     keeps_whole_image = False  # If not, it becomes their mean whenever some of them are hidden.
+    ties_mentions: ClassVar[bool] = False  # in a way of its own
     sub_cells: ClassVar[int] = 1  # as in `CnnShape`, for a grid
 
     space: BagSpace
@@ -45,14 +47,17 @@ class BertBased(FusionModel):
         self.segments = nn.Embedding(self.segment_count, shape.width)
         self.embedding_norm = nn.LayerNorm(shape.width, shape.norm_eps)
         self.cnn = LiveCnn(architecture.cnn) if architecture.cnn else None
-        self.visual_width = (visual_shape or shape).width
         self.appearance = StandardisedLinear(
-            architecture.feature_width // architecture.sub_cells**2, self.visual_width
+            architecture.feature_width // architecture.sub_cells**2, (visual_shape or shape).width
         )
         self.text_layers = Prelude(shape, architecture.text_layers, rate)
         self.visual_layers = Prelude(visual_shape or shape, architecture.visual_layers, rate)
         self.stack = Stack(shape, rate)
         self.pooler = nn.Linear(shape.width, shape.width) if architecture.pooler else None
+
+    @property
+    def visual_width(self) -> int:
+        return self.appearance.out_features
 
     @classmethod
     def sight(cls, size: Size) -> dict[str, Any]:
@@ -116,8 +121,13 @@ class BertBased(FusionModel):
         return *sentences[:-1], np.append(sentences[-1], self.architecture.special.mask)
 
     def encode(self, batch: Batch) -> tuple[Tokens, Tokens]:
-        seen = Tokens(self.embed_visuals(batch.visuals), batch.visuals.lengths)
-        return self.embed_words(batch), self.visual_layers.over(seen)
+        return self.beside_words(batch, self.embed_visuals(batch.visuals))
+
+    def beside_words(self, batch: Batch, seen: Tensor) -> tuple[Tokens, Tokens]:
+        words = self.embed_words(batch)
+        if not self.ties_mentions:
+            words = Tokens(tie(batch, words.values, seen), words.lengths)
+        return words, self.visual_layers.over(Tokens(seen, batch.visuals.lengths))
 
     def embed_words(self, batch: Batch) -> Tokens:
         words = batch.words

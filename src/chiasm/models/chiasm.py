@@ -23,6 +23,7 @@ from chiasm.encoders.patches import TowerExtractor
 from chiasm.encoders.projection import RegionProjection, StandardisedLinear
 from chiasm.models.base import Architecture, FusionModel, Origin
 from chiasm.models.batch import Batch, Encoded, collate_visuals, collate_words
+from chiasm.models.mentions import tie
 from chiasm.models.sizes import tower_defaults
 from chiasm.models.tower_space import TowerSpace
 from chiasm.nn.attention import AttentionPlan
@@ -98,7 +99,7 @@ class Chiasm(FusionModel):
         self.space.start_from(origin)
         self.patches.fit(origin.photos, each_feature=self.text_summary is not None)
         if self.text_summary and (corpus := origin.corpus) and (texts := corpus.texts_to_extract()):
-            typical = spread(texts, _TEXTS_TO_SAMPLE)
+            corpus.store.fill_texts(typical := spread(texts, _TEXTS_TO_SAMPLE))
             self.text_summary.fit(
                 np.stack([corpus.store.text(ids)[-1] for ids in typical]), each_feature=True
             )
@@ -126,8 +127,10 @@ class Chiasm(FusionModel):
     def encode(self, batch: Batch) -> tuple[Tokens, Tokens]:
         """The words of each sample with its summary token last, and the patches of each set of photos."""
         words, visuals, device = batch.words, batch.visuals, self.device
+        distinct = self.patches(to_device(visuals.features, device), to_device(visuals.boxes, device))
+        named = distinct[to_device(visuals.picks, device)] if len(batch.mentions) else distinct
         text = (
-            self._embed_words(words.ids)
+            tie(batch, self._embed_words(words.ids), named)
             + self.positions(to_device(positions_of(words.lengths), device))
             + self.segments(to_device(words.segments, device))
         )
@@ -137,7 +140,6 @@ class Chiasm(FusionModel):
             summary = summary + self.text_summary(given) * given.any(1, keepdim=True)
         asking, _ = join([Tokens(text, words.lengths), Tokens(summary, np.ones_like(words.lengths))])
 
-        distinct = self.patches(to_device(visuals.features, device), to_device(visuals.boxes, device))
         starts = starts_of(visuals.lengths)
         picks = np.insert(visuals.picks, starts, len(distinct))
         seen = torch.cat([distinct, self.no_patch[None]]).index_select(0, to_device(picks, device))
@@ -159,7 +161,10 @@ class Chiasm(FusionModel):
         tokens = words.values.index_select(0, to_device(order, device))
         tokens = dropout(tokens, self.architecture.dropout * self.training)
         states = self.stack(tokens, plan, rows, Context(round_rows(visuals.values), across))
-        return Encoded(batch, *states.split([len(lengths), len(read), 0]))
+        # Patches are only read here, so their states are their embeddings.
+        patches = batch.read_visuals + 1 + owners_of(batch.visuals.lengths)[batch.read_visuals]
+        of_patches = visuals.values.index_select(0, to_device(patches, device))
+        return Encoded(batch, states[: len(lengths)], states[len(lengths) :], of_patches)
 
     def _embed_words(self, ids: np.ndarray) -> Tensor:
         return self.words(ids if isinstance(self.words, BorrowedWords) else to_device(ids, self.device))

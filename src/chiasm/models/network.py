@@ -49,6 +49,17 @@ class Network(nn.Module):
         super().__init__()
         self.body, self.heads, self.blend, self.hardware = body, nn.ModuleDict(heads), Blend(body), hardware
 
+    def part(self, name: str) -> "Network":
+        """One task of several, as a network of its own on the same body."""
+        of_task = self.heads[name]
+        part = Network(self.body, of_task.get_submodule("heads"), self.hardware)  # type: ignore[arg-type]
+        part.blend = of_task.get_submodule("blend")  # type: ignore[assignment]
+        return part.train(self.training)
+
+    def as_part(self) -> nn.Module:
+        """What `part` is made from."""
+        return nn.ModuleDict({"heads": self.heads, "blend": self.blend})
+
     @property
     def fusion(self) -> FusionModel:
         assert isinstance(self.body, FusionModel)
@@ -131,8 +142,10 @@ class Network(nn.Module):
                 f"Cut the text of {len(cut):,} of {len(corpus):,} rows to {limit} tokens, "
                 f"first {cut[0].place}."
             )
-        elif (towers := self.body.architecture.towers) and (
-            long := sum(len(ids) > towers.words.room for ids in corpus.tower_texts)
+        elif (
+            corpus.with_tower
+            and (towers := self.body.architecture.towers)
+            and (long := sum(len(ids) > towers.words.room for ids in corpus.tower_texts))
         ):
             log.warning(
                 f"{long:,} of {len(corpus):,} rows pass the text tower's {towers.words.length} tokens. "
@@ -148,7 +161,7 @@ class Network(nn.Module):
         outputs = []
         with self.inferring(), progress("Scoring", count) as bar:
             for some in self.batches(pairs):
-                outputs.append(function(self.fusion.collate(corpus.samples(some))))
+                outputs.append(function(self.fusion.batch_of(corpus, some)))
                 bar.advance(len(some))
         return torch.cat(outputs).cpu()
 

@@ -108,9 +108,23 @@ class Scale(BertBased):
             "missing": settings.missing or options.missing,
             "weights": settings.modality_weights or options.weights,
             "whole_image": not settings.features,
-            "aligned": contrasts and settings.task in ("pretrain", "retrieval"),
+            "aligned": contrasts and not {"pretrain", "retrieval"}.isdisjoint(str(settings.task).split(",")),
         }
+        if changes["missing"] == "zeros" and architecture.cnn:
+            raise SettingsError("--missing zeros stands for features, so it cannot go with --train-backbone.")
         return architecture.model_copy(update={"options": options.model_dump() | changes})
+
+    @classmethod
+    def defaults(cls, architecture: Architecture, settings: Settings) -> dict[str, Any]:
+        options = Options(**architecture.options)
+        in_effect = {
+            "joint_layers": options.joint.layers,
+            "missing": options.missing,
+            "modality_weights": options.weights,
+        }
+        return (
+            super().defaults(architecture, settings) | in_effect | ClipRules().model_dump(exclude={"stored"})
+        )
 
     @classmethod
     def objectives_for(cls, architecture: Architecture, settings: Settings) -> list[str]:

@@ -70,7 +70,7 @@ def tower_defaults(towers: TowersShape, unfrozen: int | None, settings: Settings
     tokens, vision = (towers.pixels.size // towers.pixels.patch) ** 2, towers.vision
     held = tokens * vision.width * (vision.layers if unfrozen is None else unfrozen)
     rate = 1e-3 if unfrozen is None and vision.width <= 128 else 5e-4
-    rows = settings.batch_size or (128 if settings.task == "classify" else 256)
+    rows = settings.batch_size or 256
     return {"learning_rate": rate, "batch_size": rows, "accumulate": 1 + rows * held // _MOST_HELD_STATES}
 
 

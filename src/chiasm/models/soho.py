@@ -117,8 +117,7 @@ class Soho(BertBased):
 
     def forward(self, batch: Batch) -> Encoded:
         values, codes = self._embed(batch.visuals)
-        visuals = self.visual_layers.over(Tokens(values, batch.visuals.lengths))
-        return replace(self.fuse(batch, self.embed_words(batch), visuals), codes=codes)
+        return replace(self.fuse(batch, *self.beside_words(batch, values)), codes=codes)
 
     def embed_visuals(self, visuals: Visuals) -> Tensor:
         return self._embed(visuals)[0]

@@ -94,6 +94,9 @@ class TowerSpace(Space):
         self.share.fill_(self.shares[0])
         if origin.corpus is not None:
             pairs = spread(origin.corpus.own_pairs(), _ROWS_FOR_MEANS)
+            origin.corpus.store.fill_texts(
+                origin.corpus.words_of(list(filter(origin.corpus.has_words, pairs)))
+            )
             texts = self.eval().texts(origin.corpus, pairs)
             self.text_adapter.get_buffer("mean").copy_(texts.sum(0) / texts.any(1).sum().clamp(min=1))
 

@@ -17,6 +17,7 @@ from chiasm.nn.packing import Tokens, positions_of, to_device
 
 class VisualBert(BertBased):
     default_objectives = ("masked-words", "match")
+    ties_mentions = True
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)

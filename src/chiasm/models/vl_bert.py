@@ -27,6 +27,7 @@ _HEADROOM = 3.0
 class VlBert(BertBased):
     default_objectives = ("masked-whole-words", "masked-region-distribution")
     segment_count = 3
+    ties_mentions = True
     averages_regions = True
 
     def __init__(self, architecture: Architecture) -> None:

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
-from chiasm.config import TrainingSettings
+from chiasm.config import Settings
 from chiasm.data.labels import LabelSet
 from chiasm.encoders.corpus import Corpus, Pair
 from chiasm.models.base import Branch, FusionModel, Model
@@ -27,6 +27,7 @@ class Targets:
     values: np.ndarray  # one for each term of the loss
     # The sample, word or visual token that each term reads. Empty if the terms follow the samples in order.
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    details: Any = None  # whatever else its objective's loss needs
 
     def beside(self, tensor: Tensor) -> Tensor:
         return to_device(self.values, tensor.device)
@@ -45,8 +46,9 @@ class Objective(ABC):
     kind: ClassVar[str | None] = None
     learns_from: ClassVar[str | None] = None  # a modality, if rows with only that are of use to it
     needs_classes: ClassVar[bool] = False  # a detector's, for each region
+    needs_labels: ClassVar[bool] = False  # Its head is of no use under other labels.
 
-    def __init__(self, settings: TrainingSettings, labels: LabelSet) -> None:
+    def __init__(self, settings: Settings, labels: LabelSet) -> None:
         self.settings, self.labels = settings, labels
 
     def parts(self) -> "list[Objective]":
@@ -58,6 +60,9 @@ class Objective(ABC):
 
     def start_head(self, network: Network, corpus: Corpus, pretrained: dict[str, Tensor]) -> None:
         """Give a new head a better start than chance, from the text encoder's head or the data."""
+
+    def before_step(self, network: Network, share: float) -> None:
+        """`share` of the training is done."""
 
     def pair(self, pairs: list[Pair], corpus: Corpus, rngs: Generators) -> tuple[list[Pair], Targets | None]:
         """Before collation: choose which words meet which photos."""
@@ -151,7 +156,7 @@ def prepare_lesson(
         pairs, found = objective.pair(pairs, corpus, rngs)
         if found is not None:
             targets[objective.name] = found
-    batch = fusion.collate(corpus.samples(pairs))
+    batch = fusion.batch_of(corpus, pairs)
     if objectives and not any(each.reads_fused for each in objectives):
         batch = replace(batch, fused=False)
     for objective in objectives:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from chiasm.config import TrainingSettings
+from chiasm.config import Settings
 from chiasm.data.labels import LabelSet
 from chiasm.encoders.corpus import WORDS, Corpus, Pair
 from chiasm.models.base import Model
@@ -41,7 +41,9 @@ _MOST_ITERATIONS, _LEAST_ITERATIONS, _MOST_LOGITS = 50, 8, 50_000_000
 
 
 class _Labelled(Objective):
-    def __init__(self, settings: TrainingSettings, labels: LabelSet, hides_inputs: bool = True) -> None:
+    needs_labels = True
+
+    def __init__(self, settings: Settings, labels: LabelSet, hides_inputs: bool = True) -> None:
         super().__init__(settings, labels)
         self.hides_inputs = hides_inputs
 
@@ -49,7 +51,7 @@ class _Labelled(Objective):
         """Hiding an input now and then teaches the model to do without it."""
         if self.hides_inputs:
             pairs = [_hide(pair, corpus, rng) for pair, rng in zip(pairs, rngs, strict=True)]
-        return pairs, Targets(self.labels.matrix([corpus.rows[pair.text] for pair in pairs]))
+        return pairs, Targets(self.labels.targets([corpus.rows[pair.text] for pair in pairs]))
 
     def loss_sum(self, logits: Tensor, truth: Tensor) -> Tensor:
         loss = F.binary_cross_entropy_with_logits if self.labels.several else F.cross_entropy
@@ -98,7 +100,7 @@ class VectorLabels(_Labelled, VectorObjective):
         inputs = probe.inputs(
             Vectors.joined([whole, whole.at(copies).without([hidden[at] for at in copies])])
         )
-        truth = self.labels.matrix([training.rows[row] for row in (*rows, *rows[copies])])
+        truth = self.labels.targets([training.rows[row] for row in (*rows, *rows[copies])])
         targets = to_device(truth, network.body.device)
         held_out = probe.inputs(network.vectors(validation))
         held_out_truth = torch.from_numpy(self.labels.matrix(validation.rows)[:, : len(self.labels.names)])

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from chiasm.config import TrainingSettings
+from chiasm.config import Settings
 from chiasm.data.labels import LabelSet
 from chiasm.encoders.corpus import Corpus, Pair
 from chiasm.models.batch import Encoded
@@ -22,7 +22,7 @@ class Ranking(Match):
 
     name = "ranking"
 
-    def __init__(self, settings: TrainingSettings, labels: LabelSet) -> None:
+    def __init__(self, settings: Settings, labels: LabelSet) -> None:
         super().__init__(settings, labels)
         self.pairs_per_row = 1 + settings.negatives
 

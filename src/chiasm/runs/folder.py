@@ -20,15 +20,28 @@ from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import RunError, first_line
 from chiasm.files import replacing, write_json
 from chiasm.models import MODELS
-from chiasm.models.base import Architecture, Branch
+from chiasm.models.base import Architecture, Branch, Model
 from chiasm.models.heads import Head, HeadShape
 from chiasm.models.network import Network
 from chiasm.nn.hardware import Hardware
 from chiasm.objectives.word_head import WORD_HEAD, WordHead
 from chiasm.tasks import TASKS, find_task
 from chiasm.tasks.base import Task
+from chiasm.tasks.mixture import Mixture
 
 FORMAT_VERSION = 1
+
+
+class Part(BaseModel, frozen=True, extra="forbid"):
+    """One task of several. Its fields stand in place of the run's."""
+
+    task: str
+    heads: list[str]
+    head_shapes: dict[str, HeadShape]
+    labels: LabelSet
+    sources: dict[str, str]
+    always_filled: list[str]
+    settings: Settings
 
 
 class RunConfig(BaseModel, frozen=True, extra="forbid"):
@@ -44,6 +57,10 @@ class RunConfig(BaseModel, frozen=True, extra="forbid"):
     always_filled: list[str]  # The inputs that no training row lacked.
     data_digest: str
     settings: Settings
+    parts: dict[str, Part] = {}  # by name, if its task is a mixture
+
+    def part(self, name: str) -> "RunConfig":
+        return self.model_copy(update=dict(self.parts[name]) | {"parts": {}})
 
     @property
     def offers(self) -> frozenset[Branch]:
@@ -52,6 +69,8 @@ class RunConfig(BaseModel, frozen=True, extra="forbid"):
 
     def new_task(self, name: str | None = None) -> Task:
         offers = MODELS[self.model].offers
+        if self.parts:
+            return Mixture(self.settings, offers, {each: self.part(each).new_task() for each in self.parts})
         return find_task(name or self.task, offers)(self.settings, self.labels, offers)
 
     def new_extractor(self, folder: Path, hardware: Hardware) -> Extractor:
@@ -74,8 +93,11 @@ class RunConfig(BaseModel, frozen=True, extra="forbid"):
         network.body.attach(extractor)
         return network.to(extractor.hardware.device)
 
-    def assemble(self, hardware: Hardware) -> Network:
-        body = MODELS[self.model](self.architecture)
+    def assemble(self, hardware: Hardware, body: Model | None = None) -> Network:
+        body = body or MODELS[self.model](self.architecture)
+        if self.parts:
+            parts = {name: self.part(name).assemble(hardware, body).as_part() for name in self.parts}
+            return Network(body, parts, hardware)
         objectives = {each.head: each for each in self.new_task().objectives()}
         heads = {
             name: each.new_head(body) for name, each in objectives.items() if name not in self.head_shapes
@@ -94,6 +116,7 @@ class RunFolder:
         self.trained_inputs = path / "trained_inputs.txt"
         self.tokenizer = path / "tokenizer"
         self.extractor = path / "extractor"
+        self.facts = path / "facts.jsonl"
         self.weights = path / "model.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
         self.metrics = path / "metrics.json"
@@ -121,7 +144,9 @@ class RunFolder:
             raise RunError(f"{self.config} is damaged at {fault['loc'][0]!r}: {fault['msg']}.") from None
         except (ValueError, KeyError, TypeError) as error:
             raise RunError(f"{self.config} is damaged: {first_line(error)}") from None
-        if config.model not in MODELS or config.task not in TASKS:
+        if config.model not in MODELS or not all(
+            each.task in TASKS for each in config.parts.values() or [config]
+        ):
             raise RunError(f"{self.path} is a {config.model} run for {config.task}, unknown to this Chiasm.")
         return config
 

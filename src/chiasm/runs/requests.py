@@ -1,9 +1,11 @@
 """What a run is asked to do: the modalities that a request names, and the columns that it then reads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from chiasm.config import MODALITIES, as_names, flag
-from chiasm.data.columns import INPUT_ROLES, Needs
+from chiasm.data.columns import INPUT_ROLES, QUESTION_ROLES, TRUTH_ROLES, Needs
+from chiasm.data.examples import Row
 from chiasm.data.labels import LabelSet
 from chiasm.errors import SettingsError, listing, suggest
 from chiasm.runs.folder import RunConfig
@@ -19,6 +21,13 @@ def readable(config: RunConfig) -> list[str]:
     """Without towers, a model knows only the modalities that it was trained on."""
     known = INPUT_ROLES if "towers" in config.offers else config.sources
     return [role for role in MODALITIES if role in known]
+
+
+def part_for(config: RunConfig, task: str | None) -> str:
+    """Which of a mixture's tasks is meant."""
+    if task not in config.parts:
+        raise SettingsError(f"This run has several tasks. Choose one with --task: {listing(config.parts)}.")
+    return task
 
 
 def named_modalities(config: RunConfig, given: Modalities, option: str) -> list[str]:
@@ -55,20 +64,46 @@ def task_on_vectors(
     return None
 
 
+def asked_modalities(task: Task) -> list[str]:
+    """Empty for all."""
+    if not isinstance(task, Cluster | SubsetRetrieval):
+        return []
+    return list(dict.fromkeys([*(task.settings.query or ()), *(task.settings.gallery or ())]))
+
+
+def only(rows: list[Row], roles: Sequence[str]) -> list[Row]:
+    """The rows without their other modalities, which then need no extracting."""
+
+    def cut(row: Row) -> Row:
+        example = row.example.only(roles)
+        return (
+            replace(row, example=example)
+            if example.modalities
+            else row.failing(f"it has no {' or '.join(roles)}")
+        )
+
+    return [row if row.fault or not roles else cut(row) for row in rows]
+
+
 def needs_of(config: RunConfig, task: Task, with_targets: bool) -> Needs:
     """The inputs that training read. One that it never saw missing may not be missing now."""
-    required = [role for role in task.needs.required if with_targets or role in MODALITIES]
+    required = [role for role in task.needs.required if with_targets or role not in TRUTH_ROLES]
     welcome = ("tags",) * ("tags" in config.offers) + task.scored_by * with_targets
+    welcome += tuple(role for role in task.needs.welcome if role in QUESTION_ROLES)
     if isinstance(task, Cluster | SubsetRetrieval):
-        asked = dict.fromkeys([*(task.settings.query or ()), *(task.settings.gallery or ())])
-        return Needs(
-            tuple(required), tuple(asked or readable(config)), every_column=bool(asked), welcome=welcome
-        )
+        # The others are read too, to tell whether a row was trained on.
+        asked, known = asked_modalities(task), readable(config)
+        welcome += tuple(role for role in known if asked and role not in asked)
+        return Needs(tuple(required), tuple(asked or known), every_column=bool(asked), welcome=welcome)
     read = [role for role in task.needs_for(config.offers).optional if role in config.sources]
+    spare = [role for role in read if role in ("context", "mentions")]  # One question may well have none.
+    read, welcome = [role for role in read if role not in spare], (*welcome, *spare)
     relied_on = () if task.hides_inputs else config.always_filled
     return Needs(
         (*required, *(role for role in read if role in relied_on)),
         tuple(role for role in read if role not in relied_on),
         every_column="modalities" not in config.offers,
         welcome=welcome,
+        sizes=task.needs.sizes,
+        facts=task.needs.facts,
     )

@@ -1,15 +1,20 @@
 """A trained run in use."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from chiasm.config import HardwareSettings, PathLike, TableSettings, flag, read_settings
 from chiasm.console import log
-from chiasm.data import photos
+from chiasm.data import drawing, photos
 from chiasm.data.columns import Needs
 from chiasm.data.labels import LabelSet
 from chiasm.data.rows import (
@@ -31,9 +36,22 @@ from chiasm.models.network import Network
 from chiasm.nn.hardware import choose_hardware
 from chiasm.objectives import OBJECTIVES
 from chiasm.runs.folder import RunFolder
-from chiasm.runs.requests import Modalities, named_modalities, needs_of, readable, task_on_vectors
+from chiasm.runs.heat import heat_of
+from chiasm.runs.requests import (
+    Modalities,
+    asked_modalities,
+    named_modalities,
+    needs_of,
+    only,
+    part_for,
+    readable,
+    task_on_vectors,
+)
 from chiasm.tasks import Pretraining, find_task
 from chiasm.tasks.base import Task
+from chiasm.tasks.cluster import Cluster
+from chiasm.tasks.grounding import Grounding
+from chiasm.tasks.relation import Relations
 from chiasm.tasks.subsets import require_alignment
 
 _PHOTOS_TO_CHECK = 256
@@ -73,6 +91,7 @@ class Run:
         task: str | None = None,
         split: str | None = None,
         max_photos: int | None = None,
+        folds: int | None = None,
         candidates: int | None = None,
         query: Modalities | None = None,
         gallery: Modalities | None = None,
@@ -85,13 +104,13 @@ class Run:
 
         `split` defaults to `test`, else `val`, else all rows, by what the data marks. Retrieval goes from
         the modalities of `query` to those of `gallery`; the task `cluster` groups by those of `query`.
+        With `folds`, the scores are means over that many runs of consecutive photos.
         """
         reading = self._reading(settings)
-        for name, count in ("max_photos", max_photos), ("candidates", candidates):
+        for name, count in ("max_photos", max_photos), ("folds", folds), ("candidates", candidates):
             if count is not None and count < 1:
                 raise SettingsError(f"{flag(name)} must be at least 1.")
-        on_vectors = None if labels else task_on_vectors(self.config, task, query, gallery, clusters)
-        run, chosen = (self, on_vectors) if on_vectors else self._for(task, labels, data, reading)
+        run, chosen = self._asked(task, labels, data, reading, query, gallery, clusters)
         if candidates:
             chosen.settings = chosen.settings.model_copy(update={"candidates": candidates})
         rows = run._read(data, chosen, run._needs(chosen, with_targets=True), reading, split)
@@ -101,15 +120,21 @@ class Run:
         refuse_if_too_bad(rows)
         if chosen.labels.names and not score_unknown_labels:
             _refuse_unknown_labels(rows, chosen.labels)
-        rows, corpus, cut = run._extract(rows, shared=True)
-        if seen := count_seen(corpus.rows, self._trained_inputs()):
+        whole = rows
+        rows, corpus, cut = run._extract(only(rows, asked_modalities(chosen)), shared=True, task=chosen)
+        used = (before for before, row in zip(whole, rows, strict=True) if not row.fault)
+        if seen := count_seen(used, self._trained_inputs()):
             log.warning(
                 f"{seen:,} of these {len(corpus):,} rows were trained on, or their photos were, which "
                 "flatters the scores. `--split val` takes the rows that training held out."
             )
         _skip_unknowable(chosen, corpus, run.config.architecture.region_classes)
         counts = {"rows": len(corpus), "skipped_rows": len(rows) - len(corpus), "cut_rows": cut}
-        return chosen.evaluate(run.model, corpus) | counts | {"rows_seen_in_training": seen}
+        scores = [chosen.evaluate(run.model, each) for each in _folds(corpus, folds or 1)]
+        means = (
+            {name: fmean(each[name] for each in scores) for name in scores[0]} if scores[1:] else scores[0]
+        )
+        return means | counts | {"rows_seen_in_training": seen}
 
     def predict(
         self,
@@ -121,6 +146,12 @@ class Run:
         video: Any = None,
         audio: Any = None,
         tags: Sequence[str] | None = None,
+        context: str | None = None,
+        choices: Sequence[Any] | None = None,
+        boxes: Sequence[Sequence[float]] | None = None,
+        mentions: Sequence[Mapping[str, Any]] | None = None,
+        span: str | Sequence[int] | None = None,
+        triple: str | Sequence[str] | None = None,
         task: str | None = None,
         query: Modalities | None = None,
         gallery: Modalities | None = None,
@@ -135,17 +166,34 @@ class Run:
         cannot be read keeps its place in the list, with an `error`. `labels` are a zero-shot model's classes.
         """
         reading = self._reading(settings)
+        question = {
+            "context": context,
+            "choices": choices,
+            "boxes": boxes,
+            "mentions": mentions,
+            "span": span,
+        }
         given = _one_or_the_other(
-            data, image=image, text=text, table=table, video=video, audio=audio, tags=tags
+            data,
+            image=image,
+            text=text,
+            table=table,
+            video=video,
+            audio=audio,
+            tags=tags,
+            triple=triple,
+            **question,
         )
-        task = task or (find_task(self.config.task).predicts_as if clusters is None else None)
-        on_vectors = None if labels else task_on_vectors(self.config, task, query, gallery, clusters)
-        run, chosen = (self, on_vectors) if on_vectors else self._for(task, labels, data, reading)
+        task = task or (self.config.new_task().predicts_as if clusters is None else None)
+        run, chosen = self._asked(task, labels, data, reading, query, gallery, clusters)
         needs = run._needs(chosen, with_targets=False)
         if given:
-            corpus = run._extract([_one_row(given, needs, reading)], shared=False, fusion_only=True)[1]
-            return chosen.predict(run.model, corpus)[0]
-        rows, corpus, _ = run._extract(run._read(data, chosen, needs, reading, split or "all"), shared=True)
+            corpus = run._extract([_one_row(given, needs, reading)], False, chosen, fusion_only=True)[1]
+            if "error" in (answer := chosen.predict(run.model, corpus)[0]):
+                raise DataError(f"Cannot use the input: {answer['error'].removesuffix('.')}.")
+            return answer
+        rows = only(run._read(data, chosen, needs, reading, split or "all"), asked_modalities(chosen))
+        rows, corpus, _ = run._extract(rows, True, chosen)
         answers = iter(chosen.predict(run.model, corpus))
         return [_heading(row) | ({"error": row.complaint} if row.fault else next(answers)) for row in rows]
 
@@ -169,7 +217,8 @@ class Run:
         roles = tuple(readable(self.config) if of == "joint" else named_modalities(self.config, of, "of"))
         reading = self._reading(settings, of_photos="image" in roles)
         given = _one_or_the_other(data, image=image, text=text, table=table, video=video, audio=audio)
-        needs = Needs(optional=roles, welcome=("tags",) * (of == "joint" and self.extractor.gives_tags))
+        beside = ("tags",) * (of == "joint" and self.extractor.gives_tags) + ("video",) * ("audio" in roles)
+        needs = Needs(optional=roles, welcome=beside)
         if given:
             rows = [_one_row(given, needs, reading)]
         else:
@@ -177,7 +226,7 @@ class Run:
         # A model with an encoder for each modality has vectors of any of them, aligned or not.
         if (across := of != "joint") and "modalities" not in self.config.offers:
             require_alignment(self.model)
-        rows, corpus, _ = self._extract(rows, shared=not given)
+        rows, corpus, _ = self._extract(only(rows, roles), shared=not given)
         vectors = iter(self.model.row_vectors(corpus, across).numpy())
         if given:
             return next(vectors)
@@ -186,6 +235,28 @@ class Run:
             | ({"vector": None, "error": row.complaint} if row.fault else {"vector": next(vectors)})
             for row in rows
         ]
+
+    def draw(
+        self, image: Any, *, word: str | None = None, task: str | None = None, **inputs: Any
+    ) -> Image.Image:
+        """The photo with the boxes that `predict` finds; and a heat map for a `word` of its `text`."""
+        reading = self._reading({name: inputs[name] for name in inputs.keys() & TableSettings.model_fields})
+        run = self._part(task) if self.config.parts else self
+        chosen, photo = run.config.new_task(), image[0] if isinstance(image, list | tuple) else image
+        heat, has_boxes = None, isinstance(chosen, Grounding | Relations)
+        if word is not None:
+            given = {"image": photo, "text": inputs.get("text"), "span": word, "boxes": inputs.get("boxes")}
+            row = _one_row(
+                given, Needs(required=("image", "text", "span"), optional=("boxes",), sizes=True), reading
+            )
+            heat = heat_of(run.model, chosen, run._extract([row], False, chosen)[1])
+            inputs |= {"span": inputs.get("span") or word} if isinstance(chosen, Grounding) else {}
+        elif not has_boxes:
+            raise SettingsError(
+                f"{chosen.name} finds no boxes to draw. Name a --word of the text for a heat map."
+            )
+        prediction = run.predict(image=image, **inputs) if has_boxes else {}
+        return drawing.draw(Path(photo) if isinstance(photo, str) else photo, prediction, heat)
 
     def regions(self, image: Any) -> list[dict[str, Any]]:
         """What the model looks at in a photo: boxes in pixels, of regions with their tags or of patches."""
@@ -206,10 +277,40 @@ class Run:
         return self.folder.read_trained_inputs()
 
     def _reading(self, given: Mapping[str, Any], of_photos: bool = True) -> TableSettings:
-        reading = read_settings(TableSettings, given).with_defaults(separator=self.config.settings.separator)
+        reading = read_settings(TableSettings, given)
+        trained = self.config.settings
+        reading = reading.with_defaults(separator=trained.separator, fact_count=trained.fact_count)
+        if trained.facts:
+            reading = reading.with_defaults(facts=str(self.folder.facts))
         if of_photos:
             self.extractor.read_from(reading)
         return reading
+
+    def _part(self, name: str | None) -> "Run":
+        """One task of a mixture, as a run of its own."""
+        name, part = part_for(self.config, name), copy.copy(self)
+        part.config, part.model, part.tokenizer = (
+            self.config.part(name),
+            self.model.part(name),
+            self.tokenizer,
+        )
+        return part
+
+    def _asked(
+        self,
+        task: str | None,
+        labels: Sequence[str] | None,
+        data: Data,
+        reading: TableSettings,
+        query: Modalities | None,
+        gallery: Modalities | None,
+        clusters: int | None,
+    ) -> "tuple[Run, Task]":
+        run = self
+        if self.config.parts and task != Cluster.name and clusters is None:
+            run, task = self._part(task), None
+        on_vectors = None if labels else task_on_vectors(run.config, task, query, gallery, clusters)
+        return (run, on_vectors) if on_vectors else run._for(task, labels, data, reading)
 
     def _for(
         self, task: str | None, labels: Sequence[str] | None, data: Data, reading: TableSettings
@@ -236,14 +337,18 @@ class Run:
         rows = read_rows(data, needs, reading, trained.column, narrow=partial(narrow_to_split, split)).all
 
         def as_trained() -> list[Row]:
-            """Only this needs the groups; and, to hold rows out again, the labels even when predicting."""
-            whole = needs if any(row.split == "val" for row in rows) else self._needs(task, with_targets=True)
+            """From the columns that training read, whichever this request does."""
+            whole = needs_of(self.config, self.config.new_task(), with_targets=True)
+            whole = replace(
+                whole, welcome=tuple(role for role in whole.welcome if role in self.config.sources)
+            )
+            if any(row.split == "val" for row in rows):  # Nothing was held out, so no label is needed.
+                whole = needs
             if whole == needs and not trained.group_by:
                 return assign_splits(rows, trained)
-            again = assign_splits(
-                read_rows(data, whole, reading, trained.column, trained.group_by).all, trained
-            )
-            return [replace(row, split=other.split) for row, other in zip(rows, again, strict=True)]
+            again = read_rows(data, whole, reading, trained.column, trained.group_by).all
+            splits = {(row.place, row.id): row.split for row in assign_splits(again, trained)}
+            return [replace(row, split=splits.get((row.place, row.id), row.split)) for row in rows]
 
         return select_split(rows, split, as_trained)
 
@@ -251,7 +356,7 @@ class Run:
         return Store(self.extractor, shared)
 
     def _extract(
-        self, rows: Sequence[Row], shared: bool, fusion_only: bool = False
+        self, rows: Sequence[Row], shared: bool, task: Task | None = None, fusion_only: bool = False
     ) -> tuple[list[Row], Corpus, int]:
         """The rows with the faults that extraction found, the good ones as a corpus, and how many are cut.
 
@@ -265,7 +370,9 @@ class Run:
         rows = store.fill(rows)
         if not shared and rows[0].fault:
             raise DataError(f"Cannot use the input: {rows[0].fault}.")
-        corpus = Corpus(leave_out_bad(rows)[0], self.tokenizer, store).extracted()
+        corpus = Corpus(
+            leave_out_bad(rows)[0], self.tokenizer, store, not task or task.reads_text_tower
+        ).extracted()
         if (
             self.extractor.gives_tags
             and any(corpus.digests)
@@ -288,16 +395,36 @@ def _one_row(given: dict[str, Any], needs: Needs, reading: TableSettings) -> Row
         raise DataError(f"Cannot use the {unread[0]}: this reads only {' and '.join(reads)}.")
     if lacking := [role for role in needs.required if role not in given]:
         raise DataError(f"This run needs {' and '.join(needs.required)}, but got no {lacking[0]}.")
-    return read_rows([dict.fromkeys(reads) | given], needs, TableSettings(features=reading.features)).all[0]
+    return read_rows(
+        [dict.fromkeys(reads) | given], needs, reading.model_copy(update={"column": {}, "separator": None})
+    ).all[0]
 
 
 def _heading(row: Row) -> dict[str, str]:
     """Enough for a reader of the predictions to tell which row one is for."""
     paths = [str(picture.source) for picture in row.example.pictures if isinstance(picture.source, Path)]
-    cells = {"id": row.id, "image": writable("; ".join(paths)), "text": row.example.text}
+    cells = {
+        "id": row.id,
+        "benchmark": row.benchmark,
+        "image": writable("; ".join(paths)),
+        "text": row.example.text,
+    }
     clips = (clip for clip in row.example.clips if isinstance(clip.source, Path) and not clip.is_track)
     cells |= {clip.role: writable(str(clip.source)) for clip in clips}
     return {name: cell for name, cell in cells.items() if cell}
+
+
+def _folds(corpus: Corpus, count: int) -> list[Corpus]:
+    """COCO's 1K protocol scores its 5,000 test photos in five runs of 1,000, in the order of the file."""
+    photos = len(corpus.first_rows_of_photos)
+    if count > photos:
+        raise DataError(f"Cannot make {count:,} --folds of {photos:,} photos.")
+    of_rows = np.array(corpus.photo_numbers) * count // photos
+    return (
+        [corpus.part(np.flatnonzero(of_rows == n), corpus.with_tower) for n in range(count)]
+        if count > 1
+        else [corpus]
+    )
 
 
 def _skip_unknowable(task: Task, corpus: Corpus, region_classes: int) -> None:

@@ -3,15 +3,23 @@
 from chiasm.errors import SettingsError, suggest
 from chiasm.models.base import Branch
 from chiasm.tasks.base import Task
+from chiasm.tasks.choice import Choice
 from chiasm.tasks.classify import Classify
 from chiasm.tasks.cluster import Cluster
+from chiasm.tasks.grounding import Grounding
 from chiasm.tasks.modality_pretraining import ModalityPretraining
+from chiasm.tasks.navigate import Navigate
 from chiasm.tasks.pretraining import Pretraining
+from chiasm.tasks.relation import Relations
 from chiasm.tasks.retrieval import Retrieval
 from chiasm.tasks.subset_retrieval import SubsetRetrieval
+from chiasm.tasks.vqa import Vqa
 
 # Those that a model trains for.
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Classify, Retrieval, Pretraining)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task
+    for task in (Classify, Retrieval, Vqa, Choice, Grounding, Relations, Navigate, Pretraining)
+}
 
 _ALL = TASKS | {Cluster.name: Cluster}
 _OF_FIVE_MODALITIES: dict[str, type[Task]] = {

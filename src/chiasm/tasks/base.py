@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from chiasm.config import CLIP_ROLES, TrainingSettings
+from chiasm.config import CLIP_ROLES, Settings
 from chiasm.data.columns import Needs
 from chiasm.data.labels import LabelSet
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.store import Store
+from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import SettingsError
 from chiasm.models.base import Branch
 from chiasm.models.network import Network
@@ -29,6 +31,9 @@ class Exhibit:
     text: str
     photos: list[tuple[str, str]]  # a digest and what to write under it
     notes: list[tuple[str, str]]  # a heading and its value
+    crops: list[tuple[str, str, list[float]]] = field(
+        default_factory=list
+    )  # as `photos`, with a box in fractions
 
 
 @dataclass(frozen=True)
@@ -66,11 +71,17 @@ class Task(ABC):
     scored_by: ClassVar[tuple[str, ...]] = ()  # Columns that give `evaluate` more scores, if they are there.
     predicts_as: ClassVar[str | None] = None  # another task's name, when this one has no answers of its own
     text_describes_photo: ClassVar[bool] = False
+    reads_text_tower: ClassVar[bool] = True
+    draws_by_photo: ClassVar[bool] = (
+        False  # A step takes all the rows of a photo, which then share their work.
+    )
+    # Rows in a step, on towers and without, where the model's own default would not do.
+    batch_sizes: ClassVar[tuple[int, int] | None] = None
     guarded_scores: ClassVar[tuple[str, ...]] = ()  # No checkpoint with one below the start's is kept.
     validation_note: ClassVar[str]  # what the report says of the validation scores
     most_validation_rows: ClassVar[int]
 
-    def __init__(self, settings: TrainingSettings, labels: LabelSet, offers: frozenset[Branch]) -> None:
+    def __init__(self, settings: Settings, labels: LabelSet, offers: frozenset[Branch]) -> None:
         self.settings, self.labels, self.offers = settings, labels, offers
 
     @classmethod
@@ -84,8 +95,12 @@ class Task(ABC):
         return LabelSet()
 
     @classmethod
-    def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
+    def check_rows(cls, rows: Sequence[Row], settings: Settings) -> None:
         """Refuse, before any model loads, rows that the task could learn nothing from."""
+
+    def corpus_of(self, rows: Sequence[Row], tokenizer: Tokenizer, store: Store) -> Corpus:
+        """With its texts extracted. Its photos must be in the store already."""
+        return Corpus(rows, tokenizer, store, self.reads_text_tower).extracted()
 
     @property
     def hides_inputs(self) -> bool:
@@ -126,6 +141,10 @@ class Task(ABC):
 
     def predict(self, network: Network, corpus: Corpus) -> list[Prediction]:
         raise SettingsError(f"{self.name} gives no predictions. Use --task {self.predicts_as}.")
+
+
+def match_prediction(chance: float) -> Prediction:
+    return {"match": chance > 0.5, "confidence": max(chance, 1 - chance), "score": chance}
 
 
 def some_of_each(right: Sequence[bool], corpus: Corpus, rows: Sequence[int] | None = None) -> list[int]:

@@ -4,12 +4,13 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm.config import MODALITIES, TrainingSettings
+from chiasm.config import MODALITIES, Settings
 from chiasm.console import log
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.labels import LabelSet
@@ -17,6 +18,7 @@ from chiasm.data.rows import Row, modalities_in
 from chiasm.encoders.corpus import WORDS, Corpus, Hidden, sentences_of
 from chiasm.errors import DataError
 from chiasm.metrics.classification import accuracy, calibration_error, macro_f1, micro_f1
+from chiasm.metrics.groups import consistency
 from chiasm.models.network import Network
 from chiasm.models.space import Vectors
 from chiasm.nn.calibration import calibrate
@@ -32,7 +34,9 @@ _SEPARATORS = "|;,，；、"
 
 class Classify(Task):
     name = "classify"
-    needs = Needs(required=("label",), optional=INPUT_ROLES)
+    needs = Needs(required=("label",), optional=(*INPUT_ROLES, "context"), welcome=("set",))
+    scored_by: ClassVar[tuple[str, ...]] = ("set",)
+    batch_sizes = 128, 32
     guarded_scores = ("accuracy",)
     validation_note = (
         "Of the checkpoints with at least the start's accuracy, the one with the lowest loss is kept."
@@ -44,7 +48,7 @@ class Classify(Task):
         return LabelSet.of(rows)
 
     @classmethod
-    def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
+    def check_rows(cls, rows: Sequence[Row], settings: Settings) -> None:
         if len({row.labels for row in rows}) < 2:
             same = ", ".join(map(repr, rows[0].labels)) or "[]"
             raise DataError(f"Every training row has the label {same}. A classifier needs two or more.")
@@ -84,13 +88,15 @@ class Classify(Task):
     def validate(self, network: Network, corpus: Corpus, start: Scores | None = None) -> Assessment:
         truth = self.labels.matrix(corpus.rows)
         if start:
-            logits, vectors = self._tune(network, corpus, truth, start)
+            logits, vectors = self._tune(network, corpus, start)
         else:
             logits = self._logits(network, corpus, vectors := self._vectors(network, corpus))
-        scores, parts = self._scores(network, logits, truth), {}
+        scores, parts = self._scores(network, logits, corpus.rows), {}
         for role, hidden in self._ablations(corpus).items():
+            having = [n for n, row in enumerate(corpus.rows) if role in row.example.modalities]
+            some = corpus.part(having) if "modalities" in self.offers else corpus
             parts[f"{role}_only"] = self._scores(
-                network, self._logits(network, corpus, vectors, hidden), truth
+                network, self._logits(network, some, vectors, hidden), some.rows
             )
         # On few rows the loss tells checkpoints apart far more surely than a count of errors does.
         chances = self._chances(logits - self._lift_in_logits(network)).double()
@@ -98,15 +104,15 @@ class Classify(Task):
         of_truth = chances.where(known, 1 - chances if self.labels.several else 1)
         loss = -float(of_truth.clamp(min=1e-6).log().sum()) / max(int(known.sum()), 1)
         answers = self._answers(network, logits)
-        right = [
-            _as_tuple(answer["label"]) == row.labels for answer, row in zip(answers, corpus.rows, strict=True)
+        right = [self._is_right(row, answer) for row, answer in zip(corpus.rows, answers, strict=True)]
+        exhibits = [
+            self._exhibit(corpus, row, answers[row], right[row]) for row in some_of_each(right, corpus)
         ]
-        exhibits = [_exhibit(corpus, row, answers[row], right[row]) for row in some_of_each(right, corpus)]
         return Assessment(scores, -loss, exhibits, parts)
 
     def evaluate(self, network: Network, corpus: Corpus) -> Scores:
         logits = self._logits(network, corpus, self._vectors(network, corpus))
-        return self._scores(network, logits, self.labels.matrix(corpus.rows))
+        return self._scores(network, logits, corpus.rows)
 
     def predict(self, network: Network, corpus: Corpus) -> list[Prediction]:
         return self._answers(network, self._logits(network, corpus, self._vectors(network, corpus)))
@@ -120,12 +126,10 @@ class Classify(Task):
             {"text": ("image",), "image": WORDS} if any(corpus.digests) and corpus.texts_to_extract() else {}
         )
 
-    def _tune(
-        self, network: Network, corpus: Corpus, truth: np.ndarray, start: Scores
-    ) -> tuple[Tensor, Vectors | None]:
+    def _tune(self, network: Network, corpus: Corpus, start: Scores) -> tuple[Tensor, Vectors | None]:
         """In turn: the share of the towers' training, the branches' weights, the lift for rare classes."""
         space, blend, exclusive = network.body.space, network.blend, not self.labels.several
-        known = torch.from_numpy(truth[:, : len(self.labels.names)])
+        known = torch.from_numpy(self.labels.matrix(corpus.rows)[:, : len(self.labels.names)])
         fused = {"fusion": _by_fusion(network, corpus)} if "fusion" in self.offers else {}
         tried = []
         for share in space.shares:
@@ -140,8 +144,8 @@ class Classify(Task):
 
         def merit(balance: float) -> tuple[bool, float]:
             blend.set(balance=balance)
-            scores = self._scores(network, logits + self._lift(balance) * exclusive, truth)
-            return self.holds(scores, start), scores["accuracy"] + scores["macro_f1"]
+            scores = self._scores(network, logits + self._lift(balance) * exclusive, corpus.rows)
+            return self.holds(scores, start), scores["accuracy"] + scores.get("macro_f1", 0)
 
         balance, scale = max(_BALANCES, key=merit), 1.0
         if exclusive and balance:  # The lift is part of the logits, so their chances need setting anew.
@@ -185,12 +189,14 @@ class Classify(Task):
         chosen = (logits + self._lift(float(network.blend.balance)) > 0).numpy()
         return chosen, np.where(chosen, chances, 1 - chances).prod(1)
 
-    def _scores(self, network: Network, logits: Tensor, truth: np.ndarray) -> Scores:
-        chosen, confidence = self._decide(network, logits)
+    def _scores(self, network: Network, logits: Tensor, rows: Sequence[Row]) -> Scores:
+        truth, (chosen, confidence) = self.labels.matrix(rows), self._decide(network, logits)
         chosen = np.pad(chosen, [(0, 0), (0, truth.shape[1] - chosen.shape[1])])
         scores = {"accuracy": accuracy(truth, chosen), "macro_f1": macro_f1(truth, chosen)}
         if self.labels.several:
             scores["micro_f1"] = micro_f1(truth, chosen)
+        if all(row.set for row in rows):
+            scores["consistency"] = consistency((truth == chosen).all(1), (row.set for row in rows))
         return scores | {"calibration_error": calibration_error(confidence, (truth == chosen).all(1))}
 
     def _answers(self, network: Network, logits: Tensor) -> list[Prediction]:
@@ -207,6 +213,21 @@ class Classify(Task):
             )
         return answers
 
+    def _is_right(self, row: Row, answer: Prediction) -> bool:
+        return _as_tuple(answer["label"]) == row.labels
+
+    def _exhibit(self, corpus: Corpus, row: int, answer: Prediction, right: bool) -> Exhibit:
+        example, truth = corpus.rows[row].example, corpus.rows[row].labels or corpus.rows[row].truth.answers
+        predicted = f"{', '.join(_as_tuple(answer['label'])) or 'none'} ({answer['confidence']:.0%})"
+        files = (clip for clip in example.clips if not clip.is_track)
+        clips = [f"{clip.role}: {clip.source.name}" for clip in files if isinstance(clip.source, Path)]
+        return Exhibit(
+            right,
+            " | ".join(filter(None, [*sentences_of(example), *clips])),
+            [(digest, "") for digest in corpus.digests[row]],
+            [("Label", ", ".join(dict.fromkeys(truth)) or "none"), ("Predicted", predicted)],
+        )
+
 
 @torch.no_grad()
 def _by_towers(network: Network, vectors: Vectors) -> Tensor:
@@ -220,17 +241,3 @@ def _by_fusion(network: Network, corpus: Corpus, hidden: Hidden = ()) -> Tensor:
 
 def _as_tuple(label: str | list[str]) -> tuple[str, ...]:
     return (label,) if isinstance(label, str) else tuple(label)
-
-
-def _exhibit(corpus: Corpus, row: int, answer: Prediction, right: bool) -> Exhibit:
-    predicted = f"{', '.join(_as_tuple(answer['label'])) or 'none'} ({answer['confidence']:.0%})"
-    example = corpus.rows[row].example
-    clips = [
-        f"{c.role}: {c.source.name}" for c in example.clips if isinstance(c.source, Path) and not c.is_track
-    ]
-    return Exhibit(
-        right,
-        " | ".join(filter(None, [*sentences_of(example), *clips])),
-        [(digest, "") for digest in corpus.digests[row]],
-        [("Label", ", ".join(corpus.rows[row].labels) or "none"), ("Predicted", predicted)],
-    )

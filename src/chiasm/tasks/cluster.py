@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chiasm.config import TrainingSettings
+from chiasm.config import Settings
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.labels import LabelSet
 from chiasm.encoders.corpus import Corpus
@@ -20,7 +20,7 @@ class Cluster(Task):
     name = "cluster"
     needs = Needs(required=("label",), optional=INPUT_ROLES)
 
-    def __init__(self, settings: TrainingSettings, offers: frozenset[Branch], count: int | None) -> None:
+    def __init__(self, settings: Settings, offers: frozenset[Branch], count: int | None) -> None:
         super().__init__(settings, LabelSet(), offers)
         self.count = count  # of clusters; the default is one for each label
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from chiasm.config import TrainingSettings
+from chiasm.config import Settings
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.rows import Row, modalities_in
 from chiasm.encoders.corpus import Corpus
@@ -28,7 +28,7 @@ class ModalityPretraining(Pretraining):
         return 5
 
     @classmethod
-    def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
+    def check_rows(cls, rows: Sequence[Row], settings: Settings) -> None:
         cls.require_use(rows, settings.objectives or ())
 
     @classmethod
@@ -64,6 +64,7 @@ class ModalityPretraining(Pretraining):
             and (each.learns_from is None or (has_pairs and isinstance(each, MaskedWords)))
         ]
         others = [each for each in objectives if isinstance(each, FusionObjective) and each not in on_pairs]
+        others = [each for each in others if each.name != ModalityContrast.name or can_contrast(corpus.rows)]
         parts = self.gauge_pairs(network, corpus.paired, on_pairs) if has_pairs else []
         with network.inferring():
             if others:

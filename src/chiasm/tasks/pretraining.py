@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from chiasm.config import TrainingSettings
+from chiasm.config import Settings
 from chiasm.data.columns import Needs
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus
@@ -97,7 +97,7 @@ class Pretraining(Task):
         )
 
     @classmethod
-    def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
+    def check_rows(cls, rows: Sequence[Row], settings: Settings) -> None:
         require_variety(pairs := [row for row in rows if row.example.is_pair])
         if TwoCaptionMatch.name in (settings.objectives or ()):
             captions = {(*row.example.fingerprints, row.example.text) for row in pairs}

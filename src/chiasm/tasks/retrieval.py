@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm.config import TrainingSettings
+from chiasm.config import Settings
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus, Pair, spread
@@ -19,7 +19,7 @@ from chiasm.objectives.contrast import Contrast
 from chiasm.objectives.match import Match, match_scores
 from chiasm.objectives.popularity import handicaps, popularity_of
 from chiasm.objectives.ranking import Ranking
-from chiasm.tasks.base import Assessment, Exhibit, Prediction, Scores, Task, some_of_each
+from chiasm.tasks.base import Assessment, Exhibit, Prediction, Scores, Task, match_prediction, some_of_each
 from chiasm.tasks.shortlist import Shortlist, draw_up, rerank
 from chiasm.tasks.subsets import embed_sides, label_precisions
 
@@ -40,7 +40,7 @@ class Retrieval(Task):
     most_validation_rows = 5000
 
     @classmethod
-    def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
+    def check_rows(cls, rows: Sequence[Row], settings: Settings) -> None:
         require_variety(rows)
 
     def all_objectives(self) -> list[Objective]:
@@ -68,10 +68,7 @@ class Retrieval(Task):
 
     def predict(self, network: Network, corpus: Corpus) -> list[Prediction]:
         logits = _blended(network, corpus, corpus.own_pairs()) + float(network.blend.shift)
-        return [
-            {"match": chance > 0.5, "confidence": max(chance, 1 - chance), "score": chance}
-            for chance in logits.double().sigmoid().tolist()
-        ]
+        return list(map(match_prediction, logits.double().sigmoid().tolist()))
 
     def _shortlists(self, network: Network, corpus: Corpus) -> list[Shortlist]:
         # A converted checkpoint has no vectors to draw a shortlist up with, so it scores every pair.

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm.config import MODALITIES, TrainingSettings
+from chiasm.config import MODALITIES, Settings
 from chiasm.data.columns import INPUT_ROLES, Needs
 from chiasm.data.rows import Row, modalities_in
 from chiasm.encoders.corpus import Corpus
-from chiasm.errors import DataError
+from chiasm.errors import DataError, SettingsError
 from chiasm.metrics.retrieval import recalls
 from chiasm.models.network import Network
 from chiasm.nn.calibration import calibrate
 from chiasm.objectives.base import Objective
 from chiasm.objectives.modality_contrast import ModalityContrast
-from chiasm.tasks.base import Assessment, Prediction, Scores, Task
+from chiasm.tasks.base import Assessment, Prediction, Scores, Task, match_prediction
 from chiasm.tasks.subsets import Side, embed_sides, label_precisions, own_ranks
 
 _COSINE_SCALE = 10.0
@@ -33,7 +33,7 @@ class SubsetRetrieval(Task):
     most_validation_rows = 5000
 
     @classmethod
-    def check_rows(cls, rows: Sequence[Row], settings: TrainingSettings) -> None:
+    def check_rows(cls, rows: Sequence[Row], settings: Settings) -> None:
         if not can_contrast(rows):
             raise DataError("Retrieval is learnt from rows that have two or more modalities, and none has.")
 
@@ -74,19 +74,24 @@ class SubsetRetrieval(Task):
 
     def predict(self, network: Network, corpus: Corpus) -> list[Prediction]:
         """Whether a row's query and its item belong together."""
-        query, gallery = self._across(corpus)
-        lacking = {"error": f"a match is judged between its {'+'.join(query)} and another modality"}
-        if not set(query).isdisjoint(gallery):
-            raise DataError(
-                "A match is judged between two modalities, or a --query and a different --gallery."
-            )
-        rows, queries, items = _of_both(*embed_sides(network, corpus, query, gallery))
-        logits = float(network.blend.fusion) * _logits(queries, items) + float(network.blend.shift)
-        answers = {
-            row: {"match": chance > 0.5, "confidence": max(chance, 1 - chance), "score": chance}
-            for row, chance in zip(rows.tolist(), logits.double().sigmoid().tolist(), strict=True)
-        }
-        return [answers.get(row, lacking) for row in range(len(corpus))]
+        if "modalities" not in self.offers:
+            raise SettingsError("This model predicts the match of a text and a photo: leave --query out.")
+        alike: dict[tuple[str, ...], list[int]] = {}  # The sides follow from each row's own modalities.
+        for number, row in enumerate(corpus.rows):
+            alike.setdefault(row.example.modalities, []).append(number)
+        answers: dict[int, Prediction] = {}
+        for had, rows in alike.items():
+            query, gallery = self._across(part := corpus.part(rows))
+            if set(query) & set(gallery) or set(had).isdisjoint(query) or set(had).isdisjoint(gallery):
+                cause = (
+                    f"it has {' and '.join(had)}, and a match is between a --query and a different --gallery"
+                )
+                answers |= {row: {"error": cause} for row in rows}
+                continue
+            logits = _logits(*(side.vectors for side in embed_sides(network, part, query, gallery)))
+            chances = (float(network.blend.fusion) * logits.double() + float(network.blend.shift)).sigmoid()
+            answers |= zip(rows, map(match_prediction, chances.tolist()), strict=True)
+        return [answers[row] for row in range(len(corpus))]
 
     def _across(self, corpus: Corpus) -> tuple[list[str], list[str]]:
         """Unless told otherwise: the text and the image, or else the first modality and the rest."""

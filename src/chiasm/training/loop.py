@@ -11,7 +11,6 @@ from torch import Tensor
 from chiasm.console import clock, log
 from chiasm.console import progress as progress_bar
 from chiasm.data.rows import Row
-from chiasm.encoders.corpus import Corpus
 from chiasm.errors import RunError
 from chiasm.runs.folder import RunConfig, RunFolder
 from chiasm.training.checkpoint import Point, Progress, save_checkpoint
@@ -30,8 +29,9 @@ class Loop:
     ) -> None:
         self.folder, self.config, self.stepper, self.progress = folder, config, stepper, progress
         self.task, stepper.frozen_steps = config.new_task(), progress.schedule.frozen_steps
-        rows = _sample(data.val, progress.schedule.validation_rows)
-        self.validation = Corpus(rows, stepper.corpus.tokenizer, stepper.corpus.store).extracted()
+        of_tasks = [data.of_table(number).val for number in range(len(config.parts))] or [data.val]
+        rows = [row for each in of_tasks for row in _sample(each, progress.schedule.validation_rows)]
+        self.validation = self.task.corpus_of(rows, stepper.corpus.tokenizer, stepper.corpus.store)
         self.reporter = Reporter(config, data, stepper, self.validation)
         self._clock_zero = time.perf_counter() - progress.seconds
 
@@ -43,6 +43,7 @@ class Loop:
         with progress_bar("Training", schedule.steps, progress.step) as bar:
             while progress.step < schedule.steps:
                 rate = schedule.learning_rate(progress.step, self.config.settings)
+                self.stepper.share = progress.step / schedule.steps
                 losses.append(self.stepper(progress.step, rate))
                 progress.step += 1
                 validating = schedule.validates_after(progress.step)
@@ -86,8 +87,7 @@ class Loop:
         self.reporter.write(self.folder, progress)
 
     def _record(self, losses: list[Tensor]) -> dict[str, float]:
-        names = [objective.name for objective in self.stepper.objectives]
-        means = dict(zip(names, torch.stack(losses).mean(0).tolist(), strict=True))
+        means = dict(zip(self.stepper.loss_names, torch.stack(losses).mean(0).tolist(), strict=True))
         losses.clear()
         self._require_finite(means)
         self.progress.losses.append(Point(step=self.progress.step, values=means))

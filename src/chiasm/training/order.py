@@ -11,8 +11,13 @@ class RowOrder:
     """Each table is shuffled anew for each pass over it. Without `weights`, all the rows are one table."""
 
     def __init__(
-        self, tables: Sequence[int], weights: Sequence[float] | None, entropy: Sequence[int]
+        self,
+        tables: Sequence[int],
+        weights: Sequence[float] | None,
+        entropy: Sequence[int],
+        groups: Sequence[int] | None = None,  # Rows with the same number are drawn one after another.
     ) -> None:
+        self.groups = None if groups is None else np.array(groups)
         numbers = np.array(tables) * bool(weights)
         self.rows = [np.flatnonzero(numbers == table) for table in range(len(weights or [1]))]
         shares = np.array(weights or [1.0]) * [len(rows) > 0 for rows in self.rows]
@@ -28,5 +33,8 @@ class RowOrder:
         epoch, place = divmod(rounds * self.counts[table] + turn, len(self.rows[table]))
         if self._shuffled.get(table, (None,))[0] != epoch:
             rng = np.random.default_rng([*self.entropy, epoch, table])
-            self._shuffled[table] = epoch, rng.permutation(self.rows[table])
+            rows = rng.permutation(self.rows[table])
+            if self.groups is not None:
+                rows = rows[np.argsort(rng.permutation(len(self.groups))[self.groups[rows]], kind="stable")]
+            self._shuffled[table] = epoch, rows
         return int(self._shuffled[table][1][place])

@@ -14,6 +14,7 @@ from chiasm.training.step import Stepper
 
 _DEFAULT_EPOCHS, _MOST_DEFAULT_EPOCHS, _LEAST_DEFAULT_STEPS = 5, 40, 400
 _MOST_VALIDATIONS = 8
+_GOLDEN_RATIO = 0.618034
 _VALIDATION_SHARE = 0.04  # of the training's arithmetic
 _LEAST_VALIDATION_ROWS = 256
 # On towers, validation also chooses the blend, which takes more rows. It runs the light layers only,
@@ -51,9 +52,9 @@ def plan(stepper: Stepper, task: Task, available_rows: int) -> Schedule:
         share = _TOWERS_STEPPING_SHARE if on_towers else _STEPPING_SHARE
         fitting = max(int((share * seconds - (time.perf_counter() - began)) / pace), 1)
         log.info(f"A step takes {pace:.3f} s, so {fitting:,} fit in {settings.max_minutes:g} minutes.")
-    steps = planned_steps(settings, len(stepper.corpus), fitting)
+    steps = planned_steps(settings, len(stepper.corpus) / stepper.batch_size, fitting)
     # A backward pass costs two forward ones.
-    passes = 3 * steps * stepper.batch_size * math.prod(each.pairs_per_row for each in stepper.on_fusion)
+    passes = 3 * steps * stepper.passes_in_step
     share, least_rows, wanted = (
         (_TOWERS_VALIDATION_SHARE, _TOWERS_LEAST_ROWS, _TOWERS_LEAST_VALIDATIONS)
         if on_towers
@@ -71,9 +72,8 @@ def plan(stepper: Stepper, task: Task, available_rows: int) -> Schedule:
     )
 
 
-def planned_steps(settings: Settings, rows: int, fitting: int | None) -> int:
-    """The tightest limit that was set. `fitting` is the steps that --max-minutes allows."""
-    epoch = rows / min(settings.batch_size or rows, rows)
+def planned_steps(settings: Settings, epoch: float, fitting: int | None) -> int:
+    """The tightest limit that was set. `epoch` and `fitting` are the steps in one, and in --max-minutes."""
     limits = [fitting, settings.steps, settings.epochs and math.ceil(settings.epochs * epoch)]
     default = max(_DEFAULT_EPOCHS * epoch, min(_LEAST_DEFAULT_STEPS, _MOST_DEFAULT_EPOCHS * epoch))
     return min((int(limit) for limit in limits if limit), default=math.ceil(default))
@@ -92,6 +92,7 @@ def seconds_per_step(stepper: Stepper, seconds: float) -> float:
 def _pace(stepper: Stepper, seconds: float) -> float:
     times: list[float] = []
     while len(times) < 3 or sum(times) < seconds:
+        stepper.share = _GOLDEN_RATIO * (1 + len(times)) % 1  # Evenly over all stages, however few steps.
         began = time.perf_counter()
         stepper(len(times), 0.0)
         stepper.network.hardware.synchronize()

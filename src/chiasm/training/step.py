@@ -1,5 +1,6 @@
 """One optimiser step. Its rows and every random draw follow from the seed and the step's number."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -32,7 +33,12 @@ _ORDER, _ROW, _DROPOUT, _VECTOR_ROW, _OWN_PASS = range(5)  # Keep the random str
 
 class Stepper:
     def __init__(
-        self, network: Network, objectives: Sequence[Objective], corpus: Corpus, settings: Settings
+        self,
+        network: Network,
+        objectives: Sequence[Objective],
+        corpus: Corpus,
+        settings: Settings,
+        by_photo: bool = False,
     ) -> None:
         self.network, self.corpus, self.settings = network, corpus, settings
         self.on_vectors = [each for each in objectives if isinstance(each, VectorObjective)]
@@ -40,7 +46,14 @@ class Stepper:
         together = [each for each in self.on_fusion if not each.has_own_pass]
         self.passes = [together] * bool(together) + [[each] for each in self.on_fusion if each.has_own_pass]
         self.objectives = [*self.on_vectors, *(each for of_pass in self.passes for each in of_pass)]
-        self.order = RowOrder([row.corpus for row in corpus.rows], settings.mix, [settings.seed, _ORDER])
+        self.order = RowOrder(
+            [row.corpus for row in corpus.rows],
+            settings.mix,
+            [settings.seed, _ORDER],
+            corpus.photo_numbers if by_photo and any(corpus.digests) else None,
+        )
+        self.share = 0.0  # of the training that is done
+        self.weight = 1.0  # of its losses, beside other tasks'
         self.frozen_steps = 0  # before a trainable CNN starts to train
         self.batch_size = min(settings.batch_size or len(corpus), len(corpus))
         groups: dict[tuple[float, bool], list[Tensor]] = {}
@@ -58,6 +71,15 @@ class Stepper:
         # Accelerate's device and precision hold for a whole process; ours are chosen for each run.
         self.accelerator = Accelerator(device_placement=False, mixed_precision="no")
         self._module, self._optimizer = self.accelerator.prepare(network, self.optimizer)
+
+    @property
+    def loss_names(self) -> list[str]:
+        return [objective.name for objective in self.objectives]
+
+    @property
+    def passes_in_step(self) -> int:
+        """Of one sample through the fusion layers, forwards."""
+        return self.batch_size * math.prod(each.pairs_per_row for each in self.on_fusion)
 
     def lessons(
         self, step: int, objectives: Sequence[FusionObjective] | None = None, corpus: Corpus | None = None
@@ -78,6 +100,8 @@ class Stepper:
         torch.manual_seed(int(np.random.default_rng([self.settings.seed, _DROPOUT, step]).integers(2**62)))
         network, corpus = self.network.train(), self.corpus
         network.body.before_step(cnn_trains=step >= self.frozen_steps)
+        for each in self.objectives:
+            each.before_step(network, self.share)
         losses, ranking = [], None
         paired = [row for row in self._rows(step) if corpus.is_pair(row)]
         for objective in self.on_vectors:
@@ -128,10 +152,12 @@ class Stepper:
 
         loss, outputs = backward_in_parts(
             [partial(embed, part) for part in self._slices(len(pairs))],
-            lambda outputs: objective.loss(network, joined(outputs), targets.beside(outputs[0])),
+            lambda outputs: (
+                self.weight * objective.loss(network, joined(outputs), targets.beside(outputs[0]))
+            ),
             self.accelerator.backward,
         )
-        return loss, joined(outputs)
+        return loss / self.weight, joined(outputs)
 
     def _backward_fusion(self, objectives: Sequence[FusionObjective], lessons: list[Lesson]) -> Tensor:
         # Counted over the whole step, so that any split of it gives the same gradient.
@@ -164,7 +190,7 @@ class Stepper:
 
         def total(outputs: list[Tensor]) -> Tensor:
             losses.append(losses_of(outputs))
-            return losses[-1].sum()
+            return self.weight * losses[-1].sum()
 
         for together in [parts] if spanning else [[part] for part in parts]:
             backward_in_parts(together, total, self.accelerator.backward)

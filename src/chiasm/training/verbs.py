@@ -8,9 +8,11 @@ from typing import Any
 
 from chiasm.config import HardwareSettings, PathLike, Settings, TableSettings, flag, read_settings
 from chiasm.console import log
+from chiasm.data.facts import read_facts
+from chiasm.data.labels import LabelSet
+from chiasm.data.output import write_rows
 from chiasm.data.rows import count_seen
 from chiasm.data.tables import Data
-from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
 from chiasm.errors import RunError, SettingsError
 from chiasm.models.base import Branch
@@ -24,9 +26,9 @@ from chiasm.training.checkpoint import Progress, load_checkpoint, save_checkpoin
 from chiasm.training.data import read_training_data
 from chiasm.training.destination import check_destination, claim, staging
 from chiasm.training.loop import Loop
+from chiasm.training.mixing import new_stepper, read_stages
 from chiasm.training.schedule import plan
 from chiasm.training.start import start_kind
-from chiasm.training.step import Stepper
 
 # These change no result, or only its rounding, so a resumed run may differ in them.
 _FREE_ON_RESUME = {
@@ -46,9 +48,7 @@ def pretrain(
     **settings: Any,
 ) -> Run:
     """Pre-train on one or more tables of photos and text. Keywords are the fields of `Settings`."""
-    datasets = [each for given in data for each in (given if _is_list_of_paths(given) else [given])]
-    if not datasets:
-        raise SettingsError("Give at least one table or folder to pre-train on.")
+    datasets = _datasets(data)
     chosen = read_settings(Settings, settings, config)
     if chosen.task not in (None, Pretraining.name):
         raise SettingsError(f"--task {chosen.task} belongs to `finetune`; `pretrain` takes --objectives.")
@@ -57,34 +57,56 @@ def pretrain(
 
 
 def finetune(
-    data: Data,
-    *,
+    *data: Data,
     out: PathLike,
     config: PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
     **settings: Any,
 ) -> Run:
-    """Train for a `task`, from a `model`'s name or an earlier run. Keywords are the fields of `Settings`."""
+    """Train for a `task`, or for one on each table. Keywords are the fields of `Settings`."""
     chosen, folder = read_settings(Settings, settings, config), RunFolder(Path(out).expanduser())
     if chosen.task == Pretraining.name or (chosen.task is None and not (resume and folder.is_run())):
         raise SettingsError(
             f"Choose a --task: {', '.join(name for name in TASKS if name != Pretraining.name)}."
         )
-    return _train([data], folder, chosen, resume, overwrite)
+    return _train(_datasets(data), folder, chosen, resume, overwrite)
 
 
-def task_for(settings: Settings, offers: frozenset[Branch]) -> type[Task]:
-    task = find_task(settings.task or Pretraining.name, offers)
-    if task.name not in TASKS:
+def tasks_for(settings: Settings, offers: frozenset[Branch], tables: int = 1) -> dict[str, type[Task]]:
+    """One task for all the tables, or one for each, under names that tell any two of a kind apart."""
+    names, tasks = (settings.task or Pretraining.name).split(","), {}
+    for number, name in enumerate(names):
+        task = find_task(name, offers)
+        if task.name not in TASKS:
+            raise SettingsError(f"{name} needs no training: give any run to `evaluate` or `predict` with it.")
+        if name != Pretraining.name and not task(settings, LabelSet(), offers).objectives():
+            raise SettingsError(
+                f"{name} needs a model with fusion layers, as all have but siglip. See --model."
+            )
+        tasks[f"{name}-{names[: number + 1].count(name)}" if name in tasks else name] = task
+    if len(tasks) > 1 and (len(tasks) != tables or Pretraining.name in names):
         raise SettingsError(
-            f"{task.name} needs no training: give any run to `evaluate` or `predict` with it."
+            f"--task names {len(tasks)} tasks for {tables} tables. Give one, or one to fine-tune on each."
         )
+    if settings.stages and len(tasks) == 1:
+        raise SettingsError("--stages orders several tasks. For one after another, give a run as --model.")
+    read_stages(settings, list(tasks))
+    if settings.facts and not any(task.needs.facts for task in tasks.values()):
+        raise SettingsError("--facts is for the task vqa.")
     if settings.objectives is not None:
-        if task.name != Pretraining.name:
-            raise SettingsError(f"--objectives belongs to `pretrain`; the task {task.name} has its own.")
+        if names != [Pretraining.name]:
+            raise SettingsError(f"--objectives belongs to `pretrain`; the task {names[0]} has its own.")
         check_objectives(settings.objectives)
-    return task
+    return tasks
+
+
+def _datasets(data: Sequence[Data]) -> list[Data]:
+    if not (
+        datasets := [each for given in data for each in (given if _is_list_of_paths(given) else [given])]
+    ):
+        raise SettingsError("Give at least one table or folder to train on.")
+    return datasets
 
 
 def _is_list_of_paths(data: Data) -> bool:
@@ -112,14 +134,14 @@ def _train(
 
 def _begin(datasets: Sequence[Data], folder: RunFolder, settings: Settings) -> Loop:
     kind, hardware = start_kind(settings), choose_hardware(settings)
-    task = task_for(settings, offers := kind.offers(settings))
-    data = read_training_data(datasets, task, settings, offers)
+    tasks = tasks_for(settings, offers := kind.offers(settings), len(datasets))
+    data = read_training_data(datasets, tasks, settings, offers)
     start = kind(settings, data.train)
     with staging(folder) as staged:
         store = Store(start.extractor(staged.extractor, hardware))
         store.extractor.read_from(settings)
         data = data.extracted(store, settings)
-        config, network, corpus = start.build(task, data, store)
+        config, network, corpus = start.build(tasks, data, store)
         log.info(f"Training {config.model} ({config.task}) on {hardware}: {data}.")
         network.report_text_losses(corpus)
         if seen := count_seen(data.val, start.trained_inputs):
@@ -129,7 +151,9 @@ def _begin(datasets: Sequence[Data], folder: RunFolder, settings: Settings) -> L
             start.trained_inputs | {each for row in data.train for each in row.example.fingerprints}
         )
         staged.write_config(config)
-        stepper = Stepper(network, config.new_task().objectives(), corpus, config.settings)
+        if settings.facts:
+            write_rows(staged.facts, [{"fact": fact} for fact in read_facts(settings)])
+        stepper = new_stepper(network, config.new_task(), corpus, config.settings)
         began = time.perf_counter()
         progress = Progress(schedule=plan(stepper, config.new_task(), len(data.val)))
         progress.seconds = time.perf_counter() - began
@@ -151,7 +175,11 @@ def _resume(datasets: Sequence[Data], folder: RunFolder, given: Settings) -> Loo
     hardware = choose_hardware(settings)
     store = Store(config.new_extractor(folder.extractor, hardware))
     store.extractor.read_from(settings)
-    data = read_training_data(datasets, type(config.new_task()), settings, config.offers)
+    if settings.facts:
+        settings = settings.model_copy(update={"facts": str(folder.facts)})
+    data = read_training_data(
+        datasets, tasks_for(settings, config.offers, len(datasets)), settings, config.offers
+    )
     data = data.extracted(store, settings)
     if data.digest != config.data_digest:
         raise RunError(
@@ -161,9 +189,9 @@ def _resume(datasets: Sequence[Data], folder: RunFolder, given: Settings) -> Loo
     if not folder.checkpoint.exists():
         log.info(f"{folder.path} has finished training already.")
         return None
-    corpus = Corpus(data.train, folder.read_tokenizer(), store).extracted()
+    corpus = config.new_task().corpus_of(data.train, folder.read_tokenizer(), store)
     network = config.new_network(store.extractor).to(hardware.device)
-    stepper = Stepper(network, config.new_task().objectives(), corpus, settings)
+    stepper = new_stepper(network, config.new_task(), corpus, settings)
     progress = load_checkpoint(folder.checkpoint, stepper)
     log.info(f"Resuming at step {progress.step:,} of {progress.schedule.steps:,} on {hardware}.")
     return Loop(folder, config, data, stepper, progress)

@@ -14,6 +14,8 @@ from chiasm.training.start.towers import FromTowers
 
 __all__ = ["Start", "start_kind"]
 
+_OF_FIVE_MODALITIES = ("missing", "modality_weights", "query", "gallery")  # The run fixes the model's others.
+
 
 def start_kind(settings: Settings) -> type[Start]:
     is_run = RunFolder(Path(settings.model).expanduser()).is_run()
@@ -26,6 +28,9 @@ def start_kind(settings: Settings) -> type[Start]:
             )
         chosen = kinds[settings.model]
     elif is_run:
+        of_five = [name for name in _OF_FIVE_MODALITIES if getattr(settings, name) is not None]
+        if of_five and "modalities" not in FromRun.offers(settings):
+            raise SettingsError(f"{settings.model} has no use for {flag(of_five[0])}. A scale model has.")
         return FromRun
     elif hub.may_name_model(settings.model):
         chosen = FromTowers

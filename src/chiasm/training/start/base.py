@@ -1,7 +1,7 @@
 """What every kind of start does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -9,6 +9,8 @@ import torch
 
 from chiasm.config import Settings
 from chiasm.console import log
+from chiasm.data.examples import STOP, TURNS
+from chiasm.data.labels import LabelSet
 from chiasm.data.rows import Row, distinct_pictures
 from chiasm.encoders.corpus import Corpus, sentences_of, spread, unknown_share
 from chiasm.encoders.extractor import Extractor, Regions
@@ -20,9 +22,10 @@ from chiasm.models.base import Architecture, Branch
 from chiasm.models.heads import HeadShape
 from chiasm.models.network import Network
 from chiasm.nn.hardware import Hardware
-from chiasm.runs.folder import RunConfig
+from chiasm.runs.folder import Part, RunConfig
 from chiasm.runs.zero_shot import ZeroShot
 from chiasm.tasks.base import Task
+from chiasm.tasks.mixture import Mixture
 from chiasm.tasks.pretraining import Pretraining, require_fit, require_inputs
 from chiasm.training.data import TrainingData
 
@@ -67,23 +70,75 @@ class Start(ABC):
     def architecture(self, photos: Sequence[Regions], clip_widths: dict[str, int]) -> Architecture: ...
 
     @abstractmethod
-    def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:
-        """Of the model, and of any head that is trained already."""
+    def load_weights(
+        self, network: Network, aligned: bool, corpus: Corpus, photos: Sequence[Regions]
+    ) -> None:
+        """Of the body. It is `aligned` if the rows' text describes their photos."""
 
     @abstractmethod
     def start_heads(self, network: Network, task: Task, corpus: Corpus) -> None:
         """Once the network is on its device."""
 
-    def build(self, task: type[Task], data: TrainingData, store: Store) -> tuple[RunConfig, Network, Corpus]:
+    def build(
+        self, tasks: Mapping[str, type[Task]], data: TrainingData, store: Store
+    ) -> tuple[RunConfig, Network, Corpus]:
         """The new run's config, its network and its training corpus."""
         pictures = distinct_pictures(data.train)
         photos = [store.photo(picture.digest) for picture in spread(pictures, _PHOTOS_TO_SAMPLE)]
-        model = MODELS[self.model]
         architecture = self.architecture(photos, store.clips.widths(data.train))
         if architecture.max_text_tokens > architecture.positions:
             raise SettingsError(f"--max-text-tokens can be at most {architecture.positions} for this model.")
-        architecture = model.configure(architecture, self.settings)
-        settings = self.settings.with_defaults(**model.defaults(architecture, self.settings))
+        architecture = MODELS[self.model].configure(architecture, self.settings)
+        parts = {
+            name: self._part(task, data.of_table(number) if len(tasks) > 1 else data, architecture, photos)
+            for number, (name, task) in enumerate(tasks.items())
+        }
+        whole = dict(next(iter(parts.values())))
+        architecture = MODELS[self.model].configure(
+            architecture, whole["settings"]
+        )  # Now with its objectives.
+        if len(parts) > 1:
+            settings = whole["settings"].model_copy(
+                update=self.settings.model_dump(include={"batch_size", "accumulate"})
+            )
+            whole |= {
+                "task": Mixture.name,
+                "heads": [],
+                "head_shapes": {},
+                "labels": LabelSet(),
+                "parts": parts,
+            }
+            whole |= {"sources": data.sources, "always_filled": [], "settings": settings}
+        config = RunConfig(
+            model=self.model,
+            architecture=architecture,
+            extractor=store.extractor.config,
+            data_digest=data.digest,
+            **whole,
+        )
+        task = config.new_task()
+        corpus = task.corpus_of(data.train, self.tokenizer, store)
+        torch.manual_seed(config.settings.seed)
+        network = config.new_network(store.extractor)
+        self.load_weights(network, task.text_describes_photo, _typical(task, corpus), photos)
+        network.to(network.hardware.device)
+        for _, each, own, rows in (
+            task.each(network, corpus) if isinstance(task, Mixture) else [("", task, network, corpus)]
+        ):
+            if each.text_describes_photo:
+                own.body.space.fit(_typical(each, rows))
+            self.start_heads(own, each, _typical(each, rows))
+        return config, network, corpus
+
+    def _part(
+        self, task: type[Task], data: TrainingData, architecture: Architecture, photos: Sequence[Regions]
+    ) -> Part:
+        model, settings = MODELS[self.model], self.settings
+        if task.batch_sizes:
+            settings = settings.with_defaults(batch_size=task.batch_sizes["towers" not in model.offers])
+        settings = settings.with_defaults(
+            **model.defaults(architecture, settings), max_text_tokens=architecture.max_text_tokens
+        )
         if architecture.cnn is None:
             if self.settings.frozen_share is not None:
                 raise SettingsError("--frozen-share is for a CNN that trains. Add --train-backbone.")
@@ -98,29 +153,19 @@ class Start(ABC):
             task.require_use(data.train, settings.objectives or ())
         labels = task.labels_in(data.train)
         chosen = task(settings, labels, model.offers)
-        config = RunConfig(
-            model=self.model,
-            architecture=architecture,
-            extractor=store.extractor.config,
+        return Part(
             task=task.name,
             heads=list(dict.fromkeys(objective.head for objective in chosen.objectives())),
             head_shapes=self.head_shapes(chosen),
             labels=labels,
             sources=data.sources,
             always_filled=data.always_filled,
-            data_digest=data.digest,
             settings=settings,
         )
-        corpus = Corpus(data.train, self.tokenizer, store).extracted()
-        torch.manual_seed(settings.seed)
-        network = config.new_network(store.extractor)
-        typical = corpus.paired if task.text_describes_photo else corpus
-        self.load_weights(network, chosen, typical, photos)
-        network.to(network.hardware.device)
-        if task.text_describes_photo:
-            network.body.space.fit(typical)
-        self.start_heads(network, chosen, typical)
-        return config, network, corpus
+
+
+def _typical(task: Task, corpus: Corpus) -> Corpus:
+    return corpus.paired if task.text_describes_photo else corpus
 
 
 def _in_effect(settings: Settings, rows: Sequence[Row], photos: Sequence[Regions]) -> Settings:
@@ -134,7 +179,9 @@ def _in_effect(settings: Settings, rows: Sequence[Row], photos: Sequence[Regions
 
 
 def texts_of(rows: Sequence[Row]) -> list[str]:
-    return [text for row in rows for text in sentences_of(row.example)]
+    """All that a vocabulary made from these rows should spell."""
+    texts = [text for row in rows for text in (*sentences_of(row.example), *row.example.question.choices)]
+    return [*texts, *TURNS, STOP] if any(row.example.question.route for row in rows) else texts
 
 
 def refuse_foreign_text(tokenizer: Tokenizer, rows: Sequence[Row], source: str, advice: str) -> None:

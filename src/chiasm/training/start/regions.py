@@ -75,10 +75,11 @@ class FromRegions(Start):
             **self.sight.architecture(photos, clip_widths),
         )
 
-    def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:
+    def load_weights(
+        self, network: Network, aligned: bool, corpus: Corpus, photos: Sequence[Regions]
+    ) -> None:
         plain, weights = self.settings.plain_start, self.text.weights if self.text else {}
-        aligned = task.text_describes_photo and not plain
-        network.body.start_from(Origin(weights, photos, corpus, aligned, plain, self.sight.cnn))
+        network.body.start_from(Origin(weights, photos, corpus, aligned and not plain, plain, self.sight.cnn))
 
     def start_heads(self, network: Network, task: Task, corpus: Corpus) -> None:
         if self.text:  # Layers that start at random give a head nothing to fit to.

@@ -17,9 +17,9 @@ from chiasm.models.bert_based import BertBased
 from chiasm.models.heads import HeadShape
 from chiasm.models.network import Network
 from chiasm.nn.hardware import Hardware
-from chiasm.objectives.labels import SummaryLabels, VectorLabels
+from chiasm.objectives.labels import SummaryLabels
 from chiasm.objectives.word_head import WORD_HEAD
-from chiasm.runs.folder import RunFolder
+from chiasm.runs.folder import RunConfig, RunFolder
 from chiasm.tasks.base import Task
 from chiasm.training.start.base import Start, refuse_foreign_text
 from chiasm.training.start.sight import SIGHT_SETTINGS, Sight, class_count
@@ -76,14 +76,17 @@ class FromRun(Start):
 
     def architecture(self, photos: Sequence[Regions], clip_widths: dict[str, int]) -> Architecture:
         before = self.config.architecture
-        new = ["photos"] * bool(photos and "image" not in self.config.sources)
+        new = ["photos"] * bool(photos and {"image", "graph"}.isdisjoint(self.config.sources))
         new += [role for role in clip_widths if role not in before.clip_widths]
         if new and not self.sight:
             advice = "Start a new model" + ("." if "towers" in self._offers else ", or pass --adapt.")
             raise DataError(f"The run {self.settings.model} was trained without {new[0]}. {advice}")
         limit = self.settings.max_text_tokens or before.max_text_tokens
         changes = {"dropout": self.settings.dropout, "max_text_tokens": limit}
-        if self.settings.task != self.config.task:  # No head is left that reads the added [MASK].
+        if self.settings.task != self.config.task and {self.settings.task, self.config.task} != {
+            "vqa",
+            "classify",
+        }:  # No head is left that reads the added [MASK].
             changes["asks"] = False
         if self.sight:
             changes |= self.sight.architecture(photos, clip_widths)
@@ -94,10 +97,13 @@ class FromRun(Start):
 
     def head_shapes(self, task: Task) -> dict[str, HeadShape]:
         kept = self._kept_heads(task)
-        return {name: shape for name, shape in self.config.head_shapes.items() if name in kept}
+        return {name: shape for name, shape in self._earlier(task)[0].head_shapes.items() if name in kept}
 
-    def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:
-        before, body = self.parent.read_network(self.config, corpus.store.extractor), network.body
+    def load_weights(
+        self, network: Network, aligned: bool, corpus: Corpus, photos: Sequence[Regions]
+    ) -> None:
+        self.before = before = self.parent.read_network(self.config, corpus.store.extractor)
+        body = network.body
         ours, dropped = body.state_dict(), _OF_THE_EXTRACTOR if self.sight else ()
         # A stage may have parts that the last had not, or lack some: SOHO's dictionary is for pre-training.
         theirs = {
@@ -105,25 +111,25 @@ class FromRun(Start):
         }
         body.load_state_dict(ours | theirs)
         if self.sight and isinstance(body, BertBased):
-            aligned = task.text_describes_photo and not self.settings.plain_start
+            aligned = aligned and not self.settings.plain_start
             body.to("cpu").start_seeing(Origin({}, photos, corpus, aligned, plain=True, cnn=self.sight.cnn))
-        kept = self._kept_heads(task)
-        if task.labels.names and self.config.labels.names and not kept:
+
+    def start_heads(self, network: Network, task: Task, corpus: Corpus) -> None:
+        kept, (config, name) = self._kept_heads(task), self._earlier(task)
+        before = self.before.part(name) if name else self.before
+        if task.labels.names and config.labels.names and not kept:
             log.warning(
                 f"These labels are not those of {self.settings.model}, so its classifier is not kept."
             )
         for name in kept:
             weights = before.heads[name].state_dict()
             if name == SummaryLabels.head:  # A checkpoint's classes are in its own order, and ours sorted.
-                order = [self.config.labels.numbers[label] for label in task.labels.names]
+                order = [config.labels.numbers[label] for label in task.labels.names]
                 weights |= {kind: weights[kind][order] for kind in ("weight", "bias")}
             network.heads[name].load_state_dict(weights)
         answering = [set(heads) - {WORD_HEAD} for heads in (kept, before.heads, network.heads)]
         if answering[0] == answering[1] == answering[2]:
             network.blend.load_state_dict(before.blend.state_dict())
-
-    def start_heads(self, network: Network, task: Task, corpus: Corpus) -> None:
-        kept = self._kept_heads(task)
         for objective in task.objectives():
             if objective.head not in kept:
                 objective.start_head(network, corpus, {})
@@ -132,14 +138,22 @@ class FromRun(Start):
     def _offers(self) -> frozenset[str]:
         return MODELS[self.model].offers
 
+    def _earlier(self, task: Task) -> tuple[RunConfig, str | None]:
+        """The earlier run; or if that was a mixture, its part for this task and that part's name."""
+        fitting = (name for name, part in self.config.parts.items() if part.task == task.name)
+        same = [name for name in fitting if self.config.parts[name].labels.names == task.labels.names]
+        return (self.config.part(same[0]), same[0]) if same else (self.config, None)
+
     def _kept_heads(self, task: Task) -> set[str]:
-        before = self.config.labels
+        config = self._earlier(task)[0]
+        before = config.labels
         same_labels = (task.labels.names, task.labels.several) == (sorted(before.names), before.several)
+        same_labels &= task.labels.predicates == before.predicates
         return {
             each.head
             for each in task.objectives()
-            if each.head in self.config.heads
-            and (same_labels or not isinstance(each, SummaryLabels | VectorLabels))
+            if each.head in config.heads
+            and (same_labels or not each.needs_labels)
             # Those guess the old extractor's output.
             and not (self.sight and each.learns_from in ("image", *CLIP_ROLES))
         }

@@ -69,7 +69,9 @@ class FromTowers(Start):
         fusion = self.preset.fusion if "fusion" in MODELS[self.model].offers else None
         return Architecture.on_towers(self.config, self.tokenizer, fusion, self.settings)
 
-    def load_weights(self, network: Network, task: Task, corpus: Corpus, photos: Sequence[Regions]) -> None:
+    def load_weights(
+        self, network: Network, aligned: bool, corpus: Corpus, photos: Sequence[Regions]
+    ) -> None:
         extractor = corpus.store.extractor
         weights = extractor.top_weights() if self.checkpoint and isinstance(extractor, TowerExtractor) else {}
         network.to(network.hardware.device).body.start_from(Origin(weights, photos, corpus))
