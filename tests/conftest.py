@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from checkpoints import save_towers
@@ -15,6 +16,7 @@ from chiasm.data.rows import read_rows
 from chiasm.data.scenes import write_scenes
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
+from chiasm.objectives.base import prepare_lesson
 from chiasm.training.step import Stepper
 
 # Tiny models leave a second thread idle, so the workers divide the cores between them.
@@ -110,6 +112,12 @@ def stepper_for(run, data, **changes):
         if each.head not in run.model.heads:
             run.model.heads[each.head] = each.new_head(run.model.body).to(run.hardware.device)
     return Stepper(run.model, objectives, corpus, settings)
+
+
+def lesson_of(stepper, repeats=1):
+    rows = list(range(len(stepper.corpus))) * repeats
+    rngs = np.random.default_rng(0).spawn(len(rows))
+    return prepare_lesson(stepper.network.fusion, stepper.on_fusion, stepper.corpus, rows, rngs)
 
 
 def gradients_however_split(stepper, parts=3):

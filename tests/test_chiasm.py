@@ -107,7 +107,12 @@ def test_a_photos_captions_are_positives_and_rivals_are_hard(run, captions):
 
 @pytest.mark.parametrize(
     ("model", "k"),
-    [(name, 2) for name, kind in MODELS.items() if "fusion" in kind.offers]
+    # A model with five modalities retrieves by vectors alone.
+    [
+        (name, 2)
+        for name, kind in MODELS.items()
+        if "fusion" in kind.offers and "modalities" not in kind.offers
+    ]
     + [("chiasm", 1000), ("visualbert", 1000)],
 )
 def test_two_stages_rerank_the_best_by_vector_and_encode_each_photo_once(

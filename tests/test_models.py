@@ -34,6 +34,13 @@ ONE_OF_EACH_BASE = ("chiasm", "siglip", "visualbert")
 SCALE_AND_BIAS = {"body.space.logit_scale", "body.space.logit_bias"}
 # These serve only a missing photo or a hidden region.
 STAND_INS = {f"body.{name}" for name in ("no_photo", "hidden_token", "hidden_appearance", "hidden_cell")}
+# Scenes have no table. Only the contrast reads the poolers, and it does not read the joint layers.
+OF_TABLE = ("body.encoders.table.", "body.poolers.table.")
+UNREAD_IN_SCALE = {
+    "pretrain": OF_TABLE,
+    "classify": (*OF_TABLE, "body.poolers."),
+    "retrieval": (*OF_TABLE, "body.joint"),
+}
 
 
 def idle(gradients):
@@ -48,6 +55,10 @@ def test_accumulated_equals_the_full_batch(model, task, trained, few_scenes, dev
     unused = idle(gradients_however_split(stepper, parts=5))  # 5 does not divide the batch.
     if (model, task) == ("vl-bert", "pretrain"):  # Its recipe has no match, so nothing reads its summary.
         unused -= {"body.pooler.weight", "body.pooler.bias"}
+    if model == "scale":
+        unread = {name for name, _ in run.model.named_parameters() if name.startswith(UNREAD_IN_SCALE[task])}
+        assert unread <= unused
+        unused -= unread
     assert unused <= SCALE_AND_BIAS | STAND_INS
 
 
@@ -57,9 +68,10 @@ def test_every_parameter_gets_a_gradient(model, trained, few_scenes):
     run = perturb(trained(model, text_layers=1, visual_layers=1), by=0.02)
     objectives = {*run.config.settings.objectives, "masked-region-features"}
     objectives |= set() if "polluted-triple" in objectives else {"match"}
-    stepper = stepper_for(
-        run, read_scene_rows(few_scenes.captions)[:12], objectives=list(objectives), batch_size=12
-    )
+    rows = read_scene_rows(few_scenes.captions)[:12]
+    if "modalities" in MODELS[model].offers:
+        rows = [row | {"table": {"caption": row["text"]}} for row in rows]
+    stepper = stepper_for(run, rows, objectives=list(objectives), batch_size=12)
     stepper.corpus.digests[0] = ()
     assert idle(gradients_however_split(stepper)) == set()
 

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 import pytest
 import torch
-from conftest import BRIEF, EXACT, gradients_however_split, perturb, stepper_for, train
+from conftest import BRIEF, EXACT, gradients_however_split, lesson_of, perturb, stepper_for, train
 from torch.testing import assert_close
 
 import chiasm
@@ -18,7 +18,6 @@ from chiasm.nn.dictionary import Dictionary
 from chiasm.nn.packing import owners_of, positions_of, starts_of
 from chiasm.objectives import OBJECTIVES
 from chiasm.objectives.aligned_masks import aligned_pairs
-from chiasm.objectives.base import prepare_lesson
 from chiasm.objectives.masked_regions import hide_regions
 from chiasm.objectives.word_patch import transport_plan
 from chiasm.training import schedule
@@ -27,12 +26,6 @@ from chiasm.training.step import Stepper
 FUSION_MODELS = [name for name, kind in MODELS.items() if "fusion" in kind.offers]
 REGION_MODELS = [name for name, kind in MODELS.items() if "visual states" in kind.offers]
 LAYERED = {"text_layers": 1, "visual_layers": 1}
-
-
-def lesson_of(stepper, repeats=1):
-    rows = list(range(len(stepper.corpus))) * repeats
-    rngs = np.random.default_rng(0).spawn(len(rows))
-    return prepare_lesson(stepper.network.fusion, stepper.on_fusion, stepper.corpus, rows, rngs)
 
 
 def reading_all(batch):
@@ -48,6 +41,8 @@ def reading_all(batch):
         # SOHO's grid has no detector to give classes.
         if objective.needs in kind.offers
         and not (model == "soho" and getattr(objective, "needs_classes", False))
+        # Scenes have none of these. `test_scale` trains them on products.
+        and objective.learns_from not in ("table", "video", "audio")
     ],
 )
 def test_each_objective_trains_however_the_batch_is_split(model, name, trained, captions):

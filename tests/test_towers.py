@@ -195,7 +195,7 @@ def test_a_model_without_towers_embeds_what_it_can(pretrained, classifier, quest
         pretrained.embed(image=one["image"], of="image").shape
         == pretrained.embed(text="red", of="text").shape
     )
-    with pytest.raises(chiasm.RunError, match="no image ones"):
+    with pytest.raises(chiasm.RunError, match="did not align its modalities"):
         classifier.embed(image=one["image"], of="image")
 
 
