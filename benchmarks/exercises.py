@@ -49,7 +49,9 @@ def with_other_pictures(table: Path) -> Path:
 
 
 def shuffle(holders: list[dict[str, Any]], rng: np.random.Generator) -> None:
-    for holder, image in zip(holders, [holders[n]["image"] for n in rng.permutation(len(holders))], strict=True):
+    for holder, image in zip(
+        holders, [holders[n]["image"] for n in rng.permutation(len(holders))], strict=True
+    ):
         holder["image"] = image
 
 
@@ -66,9 +68,14 @@ def main() -> None:
         (task, score, steps), table = EXERCISES[name], tables[name]
         settings = {"task": task, "steps": steps, "facts": tables["facts"] if name == "facts_vqa" else None}
         out = args.out / args.model / name
-        run = chiasm.finetune(table, model=args.model, size="tiny", out=out, resume=True, validations=2, **settings)
+        run = chiasm.finetune(
+            table, model=args.model, size="tiny", out=out, resume=True, validations=2, **settings
+        )
         own, shuffled = (round(run.evaluate(each)[score], 1) for each in (table, with_other_pictures(table)))
-        print(json.dumps({"table": name, score: own, "shuffled": shuffled, "seconds": run.metrics["seconds"]}), flush=True)
+        print(
+            json.dumps({"table": name, score: own, "shuffled": shuffled, "seconds": run.metrics["seconds"]}),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

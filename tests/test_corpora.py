@@ -56,7 +56,7 @@ def test_one_sided_rows_teach_only_what_they_can(model, trained, pairs, texts, i
     )
     objectives, store = stepper_for(run, pairs[:2], **dict(settings)).objectives, Store(run.extractor)
     task, offers = type(run.config.new_task()), run.config.offers - {"tags"}
-    data = read_training_data([pairs, texts, images], task, settings, offers).extracted(store, settings)
+    data = read_training_data([pairs, texts, images], {"": task}, settings, offers).extracted(store, settings)
     stepper = Stepper(run.model, objectives, Corpus(data.train, run.tokenizer, store).extracted(), settings)
     assert gradients_however_split(stepper, parts=8)["losses"].isfinite().all()
     lessons = [lesson for step in range(3) for lesson in stepper.lessons(step)]
@@ -100,7 +100,7 @@ def test_every_row_of_a_table_is_drawn_before_any_is_drawn_again(weights, shares
 def test_nothing_held_out_is_trained_on_through_a_one_sided_table(marked, pairs):
     pairs = pairs if marked else only(pairs, "image", "text")
     data = read_training_data(
-        [pairs, only(pairs, "text"), only(pairs, "image")], Pretraining, Settings(), frozenset()
+        [pairs, only(pairs, "text"), only(pairs, "image")], {"": Pretraining}, Settings(), frozenset()
     )
     held_out = {(row.example.text, str(row.example.pictures[0].source)) for row in data.val}
     held_out |= {(row["text"], row["image"]) for row in pairs if row.get("split") == "test"}
@@ -115,7 +115,7 @@ def test_a_held_out_group_is_kept_out_of_a_one_sided_table(pairs):
     pairs = [row | {"patient": row["split"]} for row in pairs]
     notes = [{"text": f"a note on {patient}", "patient": patient} for patient in ("train", "val", "test")]
     data = read_training_data(
-        [pairs, notes, [{"text": "on nobody"}]], Pretraining, Settings(group_by="patient"), frozenset()
+        [pairs, notes, [{"text": "on nobody"}]], {"": Pretraining}, Settings(group_by="patient"), frozenset()
     )
     assert [row.example.text for row in data.train if row.corpus] == ["a note on train", "on nobody"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from chiasm.config import Settings, read_settings
 from chiasm.models import MODELS
 from chiasm.tasks.pretraining import require_fit
-from chiasm.training.verbs import task_for
+from chiasm.training.verbs import tasks_for
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,7 +35,7 @@ def test_every_recipe_has_valid_settings():
     for recipe in recipes:
         settings = read_settings(Settings, {}, recipe)
         require_fit(settings.objectives or (), settings.model)
-        assert task_for(settings, MODELS[settings.model].offers).name == (settings.task or "pretrain")
+        assert list(tasks_for(settings, MODELS[settings.model].offers)) == [settings.task or "pretrain"]
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -22,8 +22,9 @@ import chiasm
 from chiasm.data.scenes import draw_scene, invent_scene
 from chiasm.models import MODELS
 from chiasm.runs.folder import RunFolder
-from chiasm.tasks import TASKS
 from chiasm.training.step import Stepper
+
+TASKS = ("classify", "retrieval", "pretrain")  # test_tasks.py has the others.
 
 every_model = pytest.mark.parametrize("model", MODELS)
 every_task = pytest.mark.parametrize("task", TASKS)

@@ -47,13 +47,13 @@ class Locator(nn.Module):
 
         Returns [P, K] logits and [P, K, 4] boxes for the [P, K, 4] `candidates`. Padding has no area.
         """
-        evidence = self._evidence(phrases, photos, tokens)  # [P, T, C]
+        evidence = self._evidence(phrases, photos, tokens)  # [P, T, 1 + C]
         cells = to_device(cell_boxes(self.side, self.side, with_whole=False), boxes.device).float()
         on_map = all(
             each.shape[1] == len(cells) and bool((each == cells).all()) for each in (boxes, candidates)
         )
         if on_map:
-            own = laid = evidence
+            own, laid = evidence, evidence[..., 1:]
         else:
             of_phrases = boxes[to_device(photos, boxes.device)]
             own = geometry.pooling(candidates, of_phrases) @ evidence
@@ -61,27 +61,31 @@ class Locator(nn.Module):
             covers = geometry.overlap(cells[:, None], boxes[:, None]) / geometry.area(boxes)[:, None].clamp(
                 min=1e-6
             )
-            laid = F.normalize(covers, p=1, dim=2)[to_device(photos, boxes.device)] @ evidence
+            laid = F.normalize(covers, p=1, dim=2)[to_device(photos, boxes.device)] @ evidence[..., 1:]
         around = laid.unflatten(1, (self.side, self.side)).permute(0, 3, 1, 2)  # [P, C, side, side]
         for convolution in self.convolutions:
             around = around + F.gelu(convolution(around))
         around = around.permute(0, 2, 3, 1).flatten(1, 2)
         if not on_map:
             around = F.normalize(geometry.overlap(candidates[:, :, None], cells), p=1, dim=2) @ around
-        outputs = self.out(F.gelu(self.mix(own + around) + self.of_box(candidates))).float()
+        outputs = self.out(F.gelu(self.mix(own[..., 1:] + around) + self.of_box(candidates))).float()
         # An edge moves little at first, as a region's should, and far with ease, as a patch's must.
         moves = 0.1 * outputs[..., 1:] * (1 + outputs[..., 1:].abs())
-        return outputs[..., 0], candidates + moves
+        return own[..., 0] + outputs[..., 0], candidates + moves
 
     def _evidence(self, phrases: Tensor, photos: np.ndarray, tokens: Tokens) -> Tensor:
+        """The first channel is the plain likeness, which goes straight to the logit: it learns soonest."""
         rate, width = self.dropout_rate * self.training, self.see.out_features
         seen = self.of_token(dropout(F.gelu(self.see(tokens.values)), rate))
         keys, looks = padded(Tokens(seen, tokens.lengths))[0].tensor_split([width], 2)  # [photos, T, ...]
         queries, wants = self.of_phrase(dropout(F.gelu(self.ask(phrases)), rate)).tensor_split([width], 1)
+        keys, queries = F.layer_norm(keys, [width]), F.layer_norm(queries, [width]) * width**-0.5
         # A photo's phrases meet one copy of its keys.
         counts, ranks = np.bincount(photos, minlength=len(keys)), np.empty_like(photos)
         ranks[np.argsort(photos, kind="stable")] = positions_of(counts)
         places = to_device(photos, keys.device), to_device(ranks, keys.device)
         by_photo = queries.new_zeros(len(keys), int(counts.max()), width).index_put(places, queries)
         likeness = torch.einsum("sphd,sthd->spth", *(t.unflatten(2, (_HEADS, -1)) for t in (by_photo, keys)))
-        return F.gelu(self.of_likeness(likeness[places]) + looks.index_select(0, places[0]) + wants[:, None])
+        likeness = likeness[places]  # [P, T, heads]
+        mixed = F.gelu(self.of_likeness(likeness) + looks.index_select(0, places[0]) + wants[:, None])
+        return torch.cat([likeness.sum(2, keepdim=True), mixed], 2)

@@ -131,6 +131,10 @@ class Network(nn.Module):
         vector = partial(self.fusion.vector, across=across)
         return F.normalize(self._over_batches(vector, corpus, corpus.own_pairs(), len(corpus)))
 
+    def is_mixed(self, corpus: Corpus) -> bool:
+        """Whether its rows differ in their modalities, and this model can compare them across those."""
+        return self.body.aligns and len({row.example.modalities for row in corpus.rows}) > 1
+
     def text_vectors(self, corpus: Corpus, rows: np.ndarray) -> Tensor:
         return self._embed(self.body.space.texts, corpus, rows, corpus.text_numbers)
 

@@ -215,10 +215,12 @@ class Scale(BertBased):
         return Encoded(batch, fused.flatten(1), of_words, of_visuals, modalities=modalities)
 
     def vector(self, batch: Batch, across: bool) -> Tensor:
-        """The sum over a sample's modalities: of their vectors where those are aligned, else of their fused
-        states, which the release always takes."""
-        if self.aligns and (across or not self.options.released):
-            each = self(replace(batch, fused=False)).modalities.vectors
+        """The sum of a sample's joint first states, as published. No loss aligns those `across` modalities."""
+        if across and self.aligns:
+            found = self(replace(batch, fused=False)).modalities
+            # One that the others do not bear out, such as a table of sizes and seasons, counts for less.
+            agreement = found.weights.sum(1) - found.weights.diagonal(0, 1, 2)
+            each = found.vectors * (agreement.square() + 1e-4)[..., None]
         else:
             each = self(batch).summary.unflatten(1, (len(MODALITIES), -1))
         assert batch.given is not None

@@ -96,7 +96,10 @@ def needs_of(config: RunConfig, task: Task, with_targets: bool) -> Needs:
         welcome += tuple(role for role in known if asked and role not in asked)
         return Needs(tuple(required), tuple(asked or known), every_column=bool(asked), welcome=welcome)
     read = [role for role in task.needs_for(config.offers).optional if role in config.sources]
-    spare = [role for role in read if role in ("context", "mentions")]  # One question may well have none.
+    # One question may well have none of these, and any model can read a context.
+    spare = [
+        role for role in task.needs.optional if role == "context" or (role == "mentions" and role in read)
+    ]
     read, welcome = [role for role in read if role not in spare], (*welcome, *spare)
     relied_on = () if task.hides_inputs else config.always_filled
     return Needs(

@@ -57,5 +57,5 @@ def _distances(network: Network, corpus: Corpus, count: int) -> np.ndarray:
             f"Cannot make {count:,} clusters of {len(corpus):,} rows: it takes 2 or more of each."
         )
     starts = _STARTS if len(corpus) * count <= _MOST_DISTANCES else 1
-    vectors = network.row_vectors(corpus, across=False).numpy()
+    vectors = network.row_vectors(corpus, across=network.is_mixed(corpus)).numpy()
     return KMeans(count, n_init=starts, random_state=0).fit_transform(vectors)

@@ -36,7 +36,8 @@ def embed_sides(
     def side(roles: Sequence[str]) -> Side:
         if not len(rows := np.flatnonzero((_contents(corpus, roles) >= 0).any(1))):
             raise DataError(f"No row has a {' or '.join(roles)} that this model reads.")
-        return Side(roles, rows, network.row_vectors(corpus.only(roles, rows.tolist()), across))
+        some = corpus.only(roles, rows.tolist())
+        return Side(roles, rows, network.row_vectors(some, across or network.is_mixed(some)))
 
     queries = side(query)
     return queries, side(gallery) if across else queries

@@ -10,6 +10,7 @@ import torch
 from chiasm.config import Settings
 from chiasm.console import log
 from chiasm.data.examples import STOP, TURNS
+from chiasm.data.facts import read_facts
 from chiasm.data.labels import LabelSet
 from chiasm.data.rows import Row, distinct_pictures
 from chiasm.encoders.corpus import Corpus, sentences_of, spread, unknown_share
@@ -178,9 +179,10 @@ def _in_effect(settings: Settings, rows: Sequence[Row], photos: Sequence[Regions
     return settings.model_copy(update=changes)
 
 
-def texts_of(rows: Sequence[Row]) -> list[str]:
+def texts_of(rows: Sequence[Row], settings: Settings | None = None) -> list[str]:
     """All that a vocabulary made from these rows should spell."""
     texts = [text for row in rows for text in (*sentences_of(row.example), *row.example.question.choices)]
+    texts += read_facts(settings) if settings and settings.facts else []
     return [*texts, *TURNS, STOP] if any(row.example.question.route for row in rows) else texts
 
 

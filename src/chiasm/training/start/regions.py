@@ -41,7 +41,7 @@ class FromRegions(Start):
         source, self.text = settings.text_encoder or preset.text_encoder, None
         if source is None:
             self.tokenizer = Tokenizer.learn(
-                [*texts_of(rows), *(tag for row in rows for tag in row.example.tags)]
+                [*texts_of(rows, settings), *(tag for row in rows for tag in row.example.tags)]
             )
         else:
             folder, self.tokenizer = _fetch_text_encoder(source)

@@ -40,7 +40,7 @@ class FromTowers(Start):
         if self.settings.towers == RANDOM_TOWERS:
             if settings.unfreeze is not None:
                 raise SettingsError("--unfreeze is for pretrained --towers. Random ones train whole.")
-            self.tokenizer = Tokenizer.learn(texts_of(rows))
+            self.tokenizer = Tokenizer.learn(texts_of(rows, settings))
             self.config = TowersConfig(source=None, shape=self._random_shape(), unfrozen=None)
             return
         if settings.image_size is not None:
