@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from checkpoints import save_towers
 from conftest import EXACT, TINY, gradients_however_split, lesson_of, perturb, stepper_for
 from PIL import Image
 from torch.testing import assert_close
@@ -141,6 +142,8 @@ def test_a_bad_cell_names_its_cause(name, cells, cause, tables):
 
 
 def test_a_span_follows_its_words_when_spaces_are_tidied(tables):
+    [row] = parsed("grounding", [rows_of(tables["grounding"])[0] | {"text": "a woman, a man", "span": "man"}])
+    assert row.example.question.span == (11, 14)
     text = "  a   red\ncircle  and 蓝色 方块"
     spans = [[2, 16], "A Red Circle", [22, 27]]
     rows = parsed("grounding", [rows_of(tables["grounding"])[0] | {"text": text, "span": s} for s in spans])
@@ -148,6 +151,20 @@ def test_a_span_follows_its_words_when_spaces_are_tidied(tables):
         *["a red circle"] * 2,
         "蓝色 方块",
     ]
+
+
+def test_a_column_that_is_named_as_the_answer_is_no_input(tables):
+    given = rows_of(tables["grounding"])[0]
+    [row] = parsed("grounding", [given | {"boxes": given["target_boxes"]}], column={"target_boxes": "boxes"})
+    assert row.truth.boxes and not row.example.question.boxes
+
+
+def test_the_patches_of_a_cropped_photo_lie_where_they_were_cut(tmp_path):
+    save_towers("clip", tmp_path)
+    boxes = np.array(
+        [each["box"] for each in chiasm.load(tmp_path).regions(Image.new("RGB", (300, 100)))[1:]]
+    )
+    assert 99 < boxes[:, 0].min() < 115 and 185 < boxes[:, 2].max() < 201
 
 
 def test_boxes_are_of_the_upright_photo(tables, tmp_path):
@@ -314,7 +331,7 @@ def test_a_walk_knows_only_its_start_and_keeps_to_the_edges(tuned, tables):
         for row in parsed("navigate", [r | {"path": w["path"]} for r, w in zip(rows, walks, strict=True)])
     )
     assert any(len(walk["path"]) > 1 for walk in walks)
-    with pytest.raises(chiasm.DataError, match="no goal"):
+    with pytest.raises(chiasm.DataError, match="only the start"):
         run.evaluate(hidden)
 
 

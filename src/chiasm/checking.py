@@ -15,7 +15,7 @@ import numpy as np
 from chiasm.config import CLIP_ROLES, MODALITIES, PathLike, Settings, read_settings
 from chiasm.console import progress
 from chiasm.data import photos
-from chiasm.data.columns import INPUT_ROLES, Needs
+from chiasm.data.columns import INPUT_ROLES, TRUTH_ROLES, Needs
 from chiasm.data.features import open_features, photo_key
 from chiasm.data.rows import (
     Picture,
@@ -44,6 +44,7 @@ from chiasm.training.verbs import tasks_for
 
 _ROWS_TO_TIME, _CLIPS_TO_TIME = 48, 6
 _LEAST_IMAGE_SIZE = 32
+_LACKS_ANSWER = tuple(f"its {role} is empty" for role in (*TRUTH_ROLES, "goal"))
 _TELLING_ROLES = {
     "answers": "vqa",
     "choices": "choice",
@@ -103,13 +104,15 @@ def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, 
         table = read_rows(data, _task(chosen, offers).needs_for(offers), chosen, group_by=chosen.group_by)
     rows = with_photo_faults(table.all, _undecodable(distinct_pictures(table.all), chosen))
     rows = _with_clip_faults(rows, chosen)
+    hidden = [row for row in rows if row.split == "test" and row.fault.endswith(_LACKS_ANSWER)]
+    rows = [row for row in rows if not (row.split == "test" and row.fault.endswith(_LACKS_ANSWER))]
     good = [row for row in rows if not row.fault]
     findings = Findings(
         data=table.name,
         task=chosen.task,
         sources=table.sources,
         unread_columns=table.unread_columns,
-        rows=len(rows),
+        rows=len(rows) + len(hidden),
         photos=len(distinct_pictures(good)),
         splits={},
         labels=dict(Counter(label for row in good for label in row.labels).most_common()),
@@ -120,7 +123,7 @@ def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, 
     try:
         refuse_if_too_bad([row for row in rows if row.split != "test"], chosen.max_bad_fraction)
         splits = Counter(row.split for row in assign_splits(rows, chosen) if not row.fault)
-        findings = replace(findings, splits=dict(splits))
+        findings = replace(findings, splits=dict(splits + Counter({"test without answers": len(hidden)})))
         task = _task(chosen, offers)
         training = split_training_data(rows, table.sources, task, chosen)
         return replace(findings, estimate=_estimate(training, task, chosen)) if estimate else findings

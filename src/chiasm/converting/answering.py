@@ -12,8 +12,9 @@ from chiasm.data.labels import LabelSet
 from chiasm.errors import SettingsError, listing
 from chiasm.objectives.labels import SummaryLabels
 from chiasm.objectives.match import Match
+from chiasm.objectives.options import Choices
 from chiasm.objectives.word_head import WORD_HEAD
-from chiasm.tasks import Classify, Pretraining, Retrieval
+from chiasm.tasks import Choice, Classify, Pretraining, Retrieval, Vqa
 
 
 def choose_task(made: Conversion, asked: str | None) -> str:
@@ -40,7 +41,9 @@ def choose_task(made: Conversion, asked: str | None) -> str:
         task = Retrieval.name
     elif _classifies(made.heads[use.head]):
         _rename(made, use.head, SummaryLabels.head)
-        task = Classify.name
+        task = Vqa.name if name in ("vqa", "gqa") else Classify.name
+    elif use.head == Choices.head:
+        task = Choice.name
     else:
         log.warning(f"Its {name} head is stored, but Chiasm has no task that answers with it.")
         return Pretraining.name

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,8 @@ class Needs:
     optional: tuple[str, ...] = ()
     every_column: bool = False  # An optional role's cells may be empty, but its column may not be absent.
     welcome: tuple[str, ...] = ()  # Read if there is such a column, whatever `every_column` says.
-    sizes: bool = False  # of the photos
+    sizes: bool = False  # of the photos, even in rows with no boxes
+    goal: bool = False  # A path must go somewhere.
     facts: bool = False  # Those of `--facts` join the context.
 
 
@@ -87,6 +89,8 @@ class Source:
                 if mark.casefold() not in _TICKS:
                     raise DataError(f"its {name} is {mark!r}, where other rows say yes or no")
             return [name for name, mark in marks.items() if _TICKS[mark.casefold()]]
+        if self.role == "choices" and self.keys[1:]:  # A row may have fewer than there are columns.
+            return list(dropwhile(lambda cell: not as_text(cell), map(cells.get, self.keys[::-1])))[::-1]
         return [cells.get(key) for key in self.keys] if self.keys[1:] else cells.get(self.keys[0])
 
 
@@ -171,9 +175,13 @@ def find_sources(
     table: Table, needs: Needs, given: Mapping[str, str], remembered: Mapping[str, str]
 ) -> dict[str, Source]:
     """`given` must fit the table. `remembered`, a run's own mapping, is used where it does."""
+    # A column that is named as the answer is not also an input, whatever it is called.
+    answers = {column_key(name) for role, name in {**remembered, **given}.items() if role in TRUTH_ROLES}
 
     def find(role: str) -> Source | None:
         if given.get(role, remembered.get(role)) == "":  # `--column text=` switches a role off.
+            return None
+        if role in answers and role not in (*given, *remembered, *TRUTH_ROLES, *_ALWAYS_READ):
             return None
         video = find("video") if role == "audio" else None
         for written in [given[role]] if role in given else [remembered.get(role, role), role]:

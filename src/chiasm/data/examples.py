@@ -145,7 +145,7 @@ class Example:
         return (
             files
             or [clip.digest for clip in self.clips]
-            or [_digest(self.question.route or (self.text, self.table))]
+            or [_digest(self.question.route or (self.text, self.fields, *self.question.choices))]
         )
 
 

@@ -1,5 +1,6 @@
 """The cells that only some tasks read: choices, boxes, spans, relations and routes, and their truths."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -86,7 +87,7 @@ class QuestionReader:
             choices,
             tuple(tuple(next(numbers) for _ in each) for each in photos) if any(photos) else (),
             boxes,
-            tuple(_mention(each, parts, len(boxes)) for each in found.get("mentions", ())),
+            tuple(_mention(each, parts, len(boxes)) for each in found.get("mentions", ()) if boxes),
             _span(found["span"], parts["text"]) if "span" in found else None,
             self._triple(cells.get("triple")),
             self._route(cells, path, found.get("heading", 0.0)),
@@ -116,8 +117,6 @@ class QuestionReader:
         listed = as_structure(cell)
         if not (items := listed if isinstance(listed, list) else as_list(cell, self.separator)):
             items = [cell] if as_text(cell) and listed != [] else []
-        while items and not as_text(items[-1]):  # Rows may fill only some of several columns.
-            items.pop()
         if len(items) == 1 or len(items) > MAX_ITEMS:
             raise DataError(f"its choices are no list of 2 to {MAX_ITEMS:,}; see --separator")
         each = [item if isinstance(item, Mapping) else {"text": item} for item in items]
@@ -181,9 +180,12 @@ def _span(given: Span | str, written: Any) -> Span:
     """In the text as it is read, with its spaces tidied."""
     text = one_text(written, "text")
     if isinstance(given, str):
-        if (start := text.lower().find((phrase := one_text(given, "span")).lower())) < 0:
+        pattern = re.escape(phrase := one_text(given, "span"))
+        # "man" is not the one in "woman"; but Chinese has no breaks between its words.
+        found = re.search(rf"(?<!\w){pattern}(?!\w)", text, re.I) or re.search(pattern, text, re.I)
+        if found is None:
             raise DataError(f"its phrase {phrase!r} is not in its text")
-        return start, start + len(phrase)
+        return found.span()
     raw = written if isinstance(written, str) else text
     if not 0 <= given[0] < given[1] <= len(raw) or not raw[slice(*given)].strip():
         raise DataError(f"its span {list(given)} holds no word of its text, of {len(raw)} characters")

@@ -55,8 +55,8 @@ def read_rows(
     ]
     rows = _with_digests(narrow(_without_unscored(rows)), "pictures", digest)
     rows = _with_digests(rows, "clips", media.digest)
-    if needs.sizes:
-        rows = _with_sizes(rows, settings)
+    if needs.sizes or "boxes" in sources:
+        rows = _with_sizes(rows, settings, always=needs.sizes)
     if settings.facts and needs.facts:
         rows = with_facts(rows, settings)
     read = {key for source in sources.values() for key in source.keys} | {column_key(group_by or "")}
@@ -173,6 +173,8 @@ def _to_row(
         filled += [*example.modalities, *["label"] * (labels is not None)]
         if empty := [role for role in needs.required if role not in filled]:
             raise DataError(f"its {empty[0]} is empty")
+        if needs.goal and len(truth.path) < 2:  # As in a hidden test. Standing still would score 100.
+            raise DataError("its path holds only the start, so its goal is empty")
         if not example.modalities:
             raise DataError(f"it has no {' or '.join(role for role in sources if role in MODALITIES)}")
     except DataError as error:
@@ -188,7 +190,7 @@ def _without_unscored(rows: list[Row]) -> list[Row]:
     return [row for row in rows if not (row.set in scored and row.fault == "its label is empty")]
 
 
-def _with_sizes(rows: list[Row], settings: TableSettings) -> list[Row]:
+def _with_sizes(rows: list[Row], settings: TableSettings, always: bool) -> list[Row]:
     """Boxes are in pixels, and models see fractions."""
     files, sizes = open_features(settings.features) if settings.features else None, {}
 
@@ -207,7 +209,9 @@ def _with_sizes(rows: list[Row], settings: TableSettings) -> list[Row]:
         pictures = replace(first, size=sizes[first.digest]), *others
         return replace(row, example=replace(row.example, pictures=pictures))
 
-    return [sized(row) if row.example.pictures else row for row in rows]
+    return [
+        sized(row) if row.example.pictures and (always or row.example.question.boxes) else row for row in rows
+    ]
 
 
 def _digest_of(settings: TableSettings) -> Callable[[Photo], str]:

@@ -107,6 +107,15 @@ class Extractor(ABC):
         """Whether it can describe a row's own boxes, in place of those that it would detect."""
         return False
 
+    @property
+    def knows_places(self) -> bool:
+        """Whether its tokens' boxes tell where they lie."""
+        return True
+
+    def placed(self, regions: Regions, photo: Photo) -> Regions:
+        """With boxes in fractions of the whole photo, if `prepare` cut some of it off."""
+        return regions
+
     def extract_at(self, prepared: Sequence[np.ndarray], given: Sequence[Sequence[Box]]) -> list[Regions]:
         """`extract`, but at a photo's `given` boxes, in fractions, where it has any."""
         return self.extract(prepared)

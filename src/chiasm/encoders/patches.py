@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -12,6 +13,7 @@ from PIL import Image
 from pydantic import BaseModel
 from torch import Tensor
 
+from chiasm.data import photos
 from chiasm.data.photos import Photo, decode
 from chiasm.encoders import hub, tower_weights
 from chiasm.encoders.extractor import Extractor, Regions, as_float16, copy_files, digest_files
@@ -56,7 +58,21 @@ class TowerExtractor(Extractor):
         return self._config
 
     def describe(self) -> str:
-        return self.config.model_dump_json(exclude={"source"})
+        return self.config.model_dump_json(exclude={"source"}) + " placed" * self._crops
+
+    @property
+    def _crops(self) -> bool:
+        return self.config.shape.pixels.fit == "crop"
+
+    def placed(self, regions: Regions, photo: Photo) -> Regions:
+        if not self._crops:
+            return regions
+        rules, sides = self.config.shape.pixels, np.array(2 * photos.size(photo))
+        boxes = 0.5 + (regions.boxes - 0.5) * (rules.size / rules.short_side * sides.min() / sides).clip(
+            max=1
+        )
+        boxes[: int(regions.leads_with_whole)] = regions.boxes[0]
+        return replace(regions, boxes=boxes.astype(np.float16))
 
     def prepare(self, photo: Photo) -> np.ndarray:
         rules = self.config.shape.pixels

@@ -53,7 +53,9 @@ class Store:
         if self.given is not None:
             return []
         return [
-            p for p in distinct_pictures(rows) if not (self._is_brief(p.digest) or p.digest in self.photos)
+            p
+            for p in distinct_pictures(self._boxed(rows))
+            if not (self._is_brief(p.digest) or p.digest in self.photos)
         ]
 
     def absent_texts(self, texts: Iterable[np.ndarray]) -> list[np.ndarray]:
@@ -65,9 +67,13 @@ class Store:
         return self.clips.fill(self.fill_photos(rows))
 
     def fill_photos(self, rows: Sequence[Row]) -> list[Row]:
+        if not self.extractor.knows_places and (row := next(filter(_has_boxes, rows), None)):
+            raise DataError(
+                f"{row.place} has boxes, but this model's stored features have none to match them with."
+            )
         if self.given is not None:
             return with_photo_faults(rows, self.given.admit(distinct_pictures(rows)))
-        rows = [_at_its_boxes(row) for row in rows] if self.extractor.takes_boxes else rows
+        rows = self._boxed(rows)
         absent, faults = self.absent(rows), {}
         if len(absent) >= _WORTH_A_MESSAGE:
             log.info(f"Extracting {len(absent):,} new photos.")
@@ -78,7 +84,7 @@ class Store:
                 elif self.vectors_only:
                     self.vectors[picture.digest] = {"vector": result.vector}
                 else:
-                    self.photos[picture.digest] = vars(result)
+                    self.photos[picture.digest] = vars(self.extractor.placed(result, picture.source))
                 bar.advance()
         return with_photo_faults(rows, faults)
 
@@ -93,8 +99,15 @@ class Store:
                     self.texts[_key(ids)] = {"values": values}
                 bar.advance(len(some))
 
+    def _boxed(self, rows: Sequence[Row]) -> Sequence[Row]:
+        return [_at_its_boxes(row) for row in rows] if self.extractor.takes_boxes else rows
+
     def _is_brief(self, digest: str) -> bool:
         return self.vectors_only and digest in self.vectors
+
+
+def _has_boxes(row: Row) -> bool:
+    return bool(row.example.question.boxes or row.truth.boxes or row.truth.relations)
 
 
 def _at_its_boxes(row: Row) -> Row:

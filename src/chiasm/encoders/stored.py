@@ -54,6 +54,10 @@ class StoredExtractor(Extractor):
     def gives_tags(self) -> bool:
         return self.config.gives_tags
 
+    @property
+    def knows_places(self) -> bool:
+        return self.config.needs_boxes
+
     def describe(self) -> str:
         return self.config.model_dump_json(exclude={"clips"})
 

@@ -215,7 +215,7 @@ class Scale(BertBased):
         return Encoded(batch, fused.flatten(1), of_words, of_visuals, modalities=modalities)
 
     def vector(self, batch: Batch, across: bool) -> Tensor:
-        """The sum of a sample's joint first states, as published. No loss aligns those `across` modalities."""
+        """The sum of the joint first states, as published. No loss aligns those `across` modalities."""
         if across and self.aligns:
             found = self(replace(batch, fused=False)).modalities
             # One that the others do not bear out, such as a table of sizes and seasons, counts for less.

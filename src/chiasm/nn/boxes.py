@@ -51,15 +51,18 @@ def affinity(candidates: Tensor, things: Tensor) -> Tensor:
     return (fits / fits.amax(-2, keepdim=True).clamp(min=_TINY)) ** 2
 
 
-def distinct(boxes: Tensor, chances: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+def distinct(
+    boxes: Tensor, chances: Tensor, count: int, merges: Tensor | bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
     """[N, K, 4], [N, K] -> each row's `count` likeliest things: a candidate, a box and a chance.
 
-    Boxes of one thing pool their chances and vote on its edges. A chance is 0 where none is left.
+    Where a row `merges` [N, 1], boxes of one thing pool their chances and vote on its edges. A chance is 0
+    where none is left.
     """
     found, rows = [], torch.arange(len(boxes), device=boxes.device)
     for _ in range(count):
         best = chances.argmax(1)
-        fits = iou(boxes[rows, best, None], boxes).index_put((rows, best), chances.new_ones(()))
+        fits = (iou(boxes[rows, best, None], boxes) * merges).index_put((rows, best), chances.new_ones(()))
         votes = F.normalize(chances * (fits >= _VOTES), p=1, eps=1e-30)
         found.append((best, (votes[..., None] * boxes).sum(1), (chances * (fits >= _SAME_THING)).sum(1)))
         chances = chances * (fits < _SAME_THING)

@@ -35,7 +35,8 @@ class Asked:
 
 
 class Phrases(FusionObjective):
-    name = head = "grounding"
+    name = "grounding"
+    head = "locator"  # A converted checkpoint's own grounding head is of another form.
 
     def new_head(self, model: Model) -> nn.Module:
         assert isinstance(model, FusionModel)

@@ -20,13 +20,14 @@ _PROMPTS = ("{}", "this is a photo of {}.")
 _MOST_WORDS, _MOST_WORD_WEIGHTS = 8191, 4_000_000
 # Inputs are scaled to these lengths, times the gain. The text's vector and its words say much the same.
 _GAIN, _PHOTO_LENGTH, _TEXT_LENGTH, _WORDS_LENGTH = 10.0, 1.0, 0.4, 2.0
+_AGREEMENT_LENGTH = 0.3
 _TEXT_LIKENESS = 30.0  # What a cosine between a text and a class's name is worth, in logits.
 _FITTED_RATE = 0.1
 
 
 @dataclass(frozen=True)
 class ProbeInputs:
-    dense: Tensor  # [N, 2 E + 2]: both vectors, centred, and whether each is there
+    dense: Tensor  # [N, 2 E + 3]: both vectors, centred; whether each is there; and how well they agree
     words: Bags
     likeness: (
         Tensor  # [N, classes, 3] to the classes' names: of the photo, the text beside one, the text alone
@@ -39,6 +40,7 @@ class Probe(nn.Module):
     photo_logits: Tensor
     means: Tensor
     spreads: Tensor
+    agreement: Tensor
 
     def __init__(self, model: Model, classes: int) -> None:
         super().__init__()
@@ -47,7 +49,7 @@ class Probe(nn.Module):
         self.known = KnownWords(
             model.architecture.vocabulary, min(_MOST_WORDS, _MOST_WORD_WEIGHTS // classes)
         )
-        self.weight = nn.Parameter(torch.zeros(2 * width + 2, classes))
+        self.weight = nn.Parameter(torch.zeros(2 * width + 3, classes))
         self.word_weight = nn.Parameter(torch.zeros(self.known.count, classes))
         self.bias = nn.Parameter(torch.zeros(classes))
         # Zero-shot, a photo speaks for itself, and a text only where there is none.
@@ -56,6 +58,7 @@ class Probe(nn.Module):
         self.register_buffer("photo_logits", torch.zeros(2))  # the towers' bias and scale
         self.register_buffer("means", torch.zeros(2, 1, width))
         self.register_buffer("spreads", torch.ones(2, 1, 1))
+        self.register_buffer("agreement", torch.tensor([0.0, 1.0]))  # the mean and spread of the two's cosine
 
     @torch.no_grad()
     def name_classes(self, network: Network, corpus: Corpus, names: Sequence[str]) -> None:
@@ -75,6 +78,17 @@ class Probe(nn.Module):
             if len(present := vectors[vectors.any(1)]):
                 self.means[side] = present.mean(0)
                 self.spreads[side] = (present - self.means[side]).norm(dim=1).mean().clamp(min=0.05) / length
+        if (
+            len(
+                cosines := (typical.photos * typical.texts).sum(1)[
+                    typical.photos.any(1) & typical.texts.any(1)
+                ]
+            )
+            > 1
+        ):
+            self.agreement.copy_(
+                torch.stack([cosines.mean(), cosines.std().clamp(min=0.01) / _AGREEMENT_LENGTH])
+            )
 
     def inputs(self, vectors: Vectors) -> ProbeInputs:
         both = torch.stack([vectors.photos, vectors.texts])  # [2, N, E]
@@ -84,8 +98,10 @@ class Probe(nn.Module):
         of_photo = (self.photo_logits[0] + self.photo_logits[1] * of_photo) * has_photo
         # All texts are much alike, so only the nearest names count as likely.
         of_text = (1 + _TEXT_LIKENESS * (of_text - of_text.amax(1, keepdim=True))) * has_text
+        # No linear map of the two vectors can tell whether a statement is true of its photo.
+        agreement = (both.prod(0).sum(1, True) - self.agreement[0]) / self.agreement[1] * has_photo * has_text
         return ProbeInputs(
-            torch.cat([*((both - self.means) / self.spreads * present), has_photo, has_text], 1),
+            torch.cat([*((both - self.means) / self.spreads * present), has_photo, has_text, agreement], 1),
             self.known.bags(vectors.words),
             torch.stack([of_photo, of_text * has_photo, of_text * ~has_photo], 2),
         )

@@ -108,5 +108,6 @@ def needs_of(config: RunConfig, task: Task, with_targets: bool) -> Needs:
         every_column="modalities" not in config.offers,
         welcome=welcome,
         sizes=task.needs.sizes,
+        goal=task.needs.goal and with_targets,
         facts=task.needs.facts,
     )

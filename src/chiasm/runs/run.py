@@ -131,8 +131,11 @@ class Run:
         _skip_unknowable(chosen, corpus, run.config.architecture.region_classes)
         counts = {"rows": len(corpus), "skipped_rows": len(rows) - len(corpus), "cut_rows": cut}
         scores = [chosen.evaluate(run.model, each) for each in _folds(corpus, folds or 1)]
+        names = dict.fromkeys(name for each in scores for name in each)
         means = (
-            {name: fmean(each[name] for each in scores) for name in scores[0]} if scores[1:] else scores[0]
+            {name: fmean(each[name] for each in scores if name in each) for name in names}
+            if scores[1:]
+            else scores[0]
         )
         return means | counts | {"rows_seen_in_training": seen}
 
@@ -338,12 +341,12 @@ class Run:
 
         def as_trained() -> list[Row]:
             """From the columns that training read, whichever this request does."""
-            whole = needs_of(self.config, self.config.new_task(), with_targets=True)
-            whole = replace(
-                whole, welcome=tuple(role for role in whole.welcome if role in self.config.sources)
-            )
-            if any(row.split == "val" for row in rows):  # Nothing was held out, so no label is needed.
-                whole = needs
+            whole = needs  # If some are marked `val`, nothing was held out, and no label is needed.
+            if not (self.config.parts or any(row.split == "val" for row in rows)):
+                whole = needs_of(self.config, self.config.new_task(), with_targets=True)
+                whole = replace(
+                    whole, welcome=tuple(role for role in whole.welcome if role in self.config.sources)
+                )
             if whole == needs and not trained.group_by:
                 return assign_splits(rows, trained)
             again = read_rows(data, whole, reading, trained.column, trained.group_by).all

@@ -23,7 +23,6 @@ class Choice(Task):
         required=("text", "choices", "label"),
         optional=("image", "context", "table", "boxes", "mentions"),
         welcome=("set", "relevance"),
-        sizes=True,
     )
     scored_by = ("set", "relevance")
     reads_text_tower = False

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -27,14 +27,14 @@ from chiasm.objectives.labels import SummaryLabels, VectorLabels
 from chiasm.tasks.base import Assessment, Exhibit, Prediction, Scores, Task, some_of_each
 
 _LABELS_IN_PREDICTION = 10
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _LOGITS_AT_ONCE = 2048, 1 << 25
 _BALANCES = (0.0, 0.25, 0.5, 1.0)
 _SEPARATORS = "|;,，；、"
 
 
 class Classify(Task):
     name = "classify"
-    needs = Needs(required=("label",), optional=(*INPUT_ROLES, "context"), welcome=("set",))
+    needs = Needs(required=("label",), optional=INPUT_ROLES, welcome=("set",))
     scored_by: ClassVar[tuple[str, ...]] = ("set",)
     batch_sizes = 128, 32
     guarded_scores = ("accuracy",)
@@ -115,7 +115,14 @@ class Classify(Task):
         return self._scores(network, logits, corpus.rows)
 
     def predict(self, network: Network, corpus: Corpus) -> list[Prediction]:
-        return self._answers(network, self._logits(network, corpus, self._vectors(network, corpus)))
+        return list(self._predictions(network, corpus))
+
+    def _predictions(self, network: Network, corpus: Corpus) -> Iterator[Prediction]:
+        """In parts: a leaderboard's questions times thousands of answers would take gigabytes."""
+        rows, step = range(len(corpus)), _LOGITS_AT_ONCE // len(self.labels.names)
+        for start in rows[::step]:
+            some = corpus.part(rows[start : start + step]) if len(corpus) > step else corpus
+            yield from self._answers(network, self._logits(network, some, self._vectors(network, some)))
 
     def _ablations(self, corpus: Corpus) -> dict[str, Hidden]:
         """What to hide, to leave each input alone."""

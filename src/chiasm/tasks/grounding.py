@@ -94,8 +94,15 @@ class Grounding(Task):
                     batch, targets = objective.mask(network.fusion, batch, pairs, corpus, [])
                     logits, refined, candidates = objective.locate(network, network(batch), targets.details)
                 chances, refined = logits.softmax(1), refined.clamp(0, 1)
-                outputs = *distinct(refined, chances, _BOXES_IN_PREDICTION), candidates, refined, chances
                 rows = [row for pair in pairs for row in pair.asking]
+                # A row's own boxes are things apart, however they overlap.
+                merges = chances.new_tensor([[not corpus.rows[row].example.question.boxes] for row in rows])
+                outputs = (
+                    *distinct(refined, chances, _BOXES_IN_PREDICTION, merges),
+                    candidates,
+                    refined,
+                    chances,
+                )
                 for row, best, boxes, sure, *each in zip(
                     rows, *(t.cpu().numpy() for t in outputs), strict=True
                 ):

@@ -1,15 +1,12 @@
 """Follow an instruction from viewpoint to viewpoint, and stop at its end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from chiasm.config import Settings
 from chiasm.console import progress
 from chiasm.data.columns import Needs
-from chiasm.data.examples import Row
 from chiasm.encoders.corpus import Corpus
-from chiasm.errors import DataError
 from chiasm.metrics.navigation import navigation_scores
 from chiasm.models.network import Network
 from chiasm.objectives.base import Objective
@@ -21,15 +18,11 @@ _WALKS_AT_ONCE = 128
 
 class Navigate(Task):
     name = "navigate"
-    needs = Needs(required=("text", "path", "graph"), welcome=("heading", "views"))
+    needs = Needs(required=("text", "path", "graph"), welcome=("heading", "views"), goal=True)
     reads_text_tower = False
     batch_sizes = 8, 8
     validation_note = "A walk succeeds if it stops within 3 metres of its goal. The best SPL is kept."
     most_validation_rows = 1000
-
-    @classmethod
-    def check_rows(cls, rows: Sequence[Row], settings: Settings) -> None:
-        _require_goals(rows)
 
     def all_objectives(self) -> list[Objective]:
         return [Walking(self.settings, self.labels)]
@@ -39,7 +32,6 @@ class Navigate(Task):
         return Walking.pairs_per_row
 
     def validate(self, network: Network, corpus: Corpus, start: Scores | None = None) -> Assessment:
-        _require_goals(corpus.rows)
         walks, chances, moves = [], [], []
         for walker in self._walkers(network, corpus):
             walks.append(walker.walk_to(corpus.rows[walker.row].truth.path[-1]))
@@ -69,9 +61,3 @@ class Navigate(Task):
             for start in rows[::_WALKS_AT_ONCE]:
                 yield from objective.walk(network, corpus, some := rows[start : start + _WALKS_AT_ONCE])
                 bar.advance(len(some))
-
-
-def _require_goals(rows: Sequence[Row]) -> None:
-    """A hidden test's paths hold only their starts, and standing still would score 100."""
-    if all(len(row.truth.path) == 1 for row in rows):
-        raise DataError("Every path here holds only its start, so there is no goal. Choose another --split.")

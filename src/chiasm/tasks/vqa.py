@@ -1,7 +1,7 @@
 """Questions with short answers, as a choice among the answers that training met."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -86,13 +86,16 @@ class Vqa(Classify):
             for each in super().predict(network, corpus)
         ]
 
+    def evaluate(self, network: Network, corpus: Corpus) -> Scores:
+        return _accuracy((each["label"] for each in self._predictions(network, corpus)), corpus.rows)
+
     def _scores(self, network: Network, logits: Tensor, rows: Sequence[Row]) -> Scores:
-        answers = (self.labels.names[number] for number in logits.argmax(1).tolist())
-        return {
-            "accuracy": float(
-                np.mean([soft_accuracy(a, row.truth.answers) for a, row in zip(answers, rows, strict=True)])
-            )
-        }
+        return _accuracy((self.labels.names[number] for number in logits.argmax(1).tolist()), rows)
 
     def _is_right(self, row: Row, answer: Prediction) -> bool:
         return soft_accuracy(answer["label"], row.truth.answers) >= 50
+
+
+def _accuracy(answers: Iterable[str], rows: Sequence[Row]) -> Scores:
+    credits = [soft_accuracy(answer, row.truth.answers) for answer, row in zip(answers, rows, strict=True)]
+    return {"accuracy": float(np.mean(credits))}

@@ -27,6 +27,8 @@ from chiasm.errors import DataError, SettingsError, listing
 from chiasm.models.base import Branch
 from chiasm.tasks.base import Task
 
+_HELD_OUT = ("val", "test")
+
 
 @dataclass(frozen=True)
 class TrainingData:
@@ -64,6 +66,9 @@ class TrainingData:
     def digest(self) -> str:
         """Of the content, so that the files may move between a stop and a resume."""
         digest = hashlib.sha256()
+        digest.update(
+            "".join(picture.digest for picture in distinct_pictures(self.train + self.val)).encode()
+        )
         for row in (*self.train, *self.val):
             example = row.example
             files = [each.digest for each in example.pictures] + [c.role + c.digest for c in example.clips]
@@ -150,10 +155,11 @@ def _read_mixture(
         _announce(table)
         refuse_if_too_bad([row for row in table.all if row.split != "test"], settings.max_bad_fraction)
         own = assign_splits(table.all, settings, pairs_only=task.text_describes_photo)
-        if any(row.fault and row.split == "test" for row in own):
-            own += read(
-                Needs(optional=MODALITIES), narrow=lambda rows: [r for r in rows if r.split == "test"]
-            ).all
+        if any(row.fault and row.split in _HELD_OUT for row in own):
+            inputs = read(
+                Needs(optional=MODALITIES), narrow=lambda rows: [r for r in rows if r.split in _HELD_OUT]
+            )
+            own += [replace(row, split="test") for row in inputs.all]
         rows += [replace(row, corpus=number) for row in own]
     sources = {role: source for table in reversed(tables) for role, source in table.sources.items()}
     data = _without_test(assign_splits(rows, settings), sources)

@@ -59,6 +59,9 @@ class Start(ABC):
             dictionary=settings.dictionary_size != 0,
         )
 
+    def labels(self, task: type[Task], rows: Sequence[Row]) -> LabelSet:
+        return task.labels_in(rows)
+
     def head_shapes(self, task: Task) -> dict[str, HeadShape]:
         """Of the heads that it brings, where they are not as their objectives would make them."""
         return {}
@@ -152,7 +155,7 @@ class Start(ABC):
             self.require_inputs(in_effect, classes=architecture.region_classes > 0)
             settings = settings.with_defaults(objectives=in_effect.objectives)
             task.require_use(data.train, settings.objectives or ())
-        labels = task.labels_in(data.train)
+        labels = self.labels(task, data.train)
         chosen = task(settings, labels, model.offers)
         return Part(
             task=task.name,

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from chiasm.config import CLIP_ROLES, ModelSettings, Settings, flag
 from chiasm.console import log
+from chiasm.data.labels import LabelSet
 from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.encoders.stored import StoredConfig
 from chiasm.errors import DataError, SettingsError
+from chiasm.metrics.answers import normalise
 from chiasm.models import MODELS
 from chiasm.models.base import Architecture, Branch, Origin
 from chiasm.models.bert_based import BertBased
@@ -20,11 +22,13 @@ from chiasm.nn.hardware import Hardware
 from chiasm.objectives.labels import SummaryLabels
 from chiasm.objectives.word_head import WORD_HEAD
 from chiasm.runs.folder import RunConfig, RunFolder
+from chiasm.tasks import Classify, Vqa
 from chiasm.tasks.base import Task
 from chiasm.training.start.base import Start, refuse_foreign_text
 from chiasm.training.start.sight import SIGHT_SETTINGS, Sight, class_count
 
 _OF_THE_EXTRACTOR = ("appearance.", "cnn.", "space.", "clip_maps.")
+_ENOUGH_ANSWERS = 0.9
 
 
 class FromRun(Start):
@@ -58,6 +62,8 @@ class FromRun(Start):
                     "Photos and stored features cannot be told to be the same, so rows that are held out now "
                     f"may be ones that {settings.model} trained on. A `split` column keeps them apart."
                 )
+        if config.settings.facts and not settings.facts and Vqa.name in str(settings.task):
+            log.warning(f"{settings.model} read facts. To go on with them, pass --facts {self.parent.facts}.")
         self.trained_inputs = self.parent.read_trained_inputs()
         self.parent.read_weights()  # A fault in them should not wait for the extraction.
         self.tokenizer = self.parent.read_tokenizer()
@@ -76,16 +82,19 @@ class FromRun(Start):
 
     def architecture(self, photos: Sequence[Regions], clip_widths: dict[str, int]) -> Architecture:
         before = self.config.architecture
-        new = ["photos"] * bool(photos and {"image", "graph"}.isdisjoint(self.config.sources))
+        new = ["photos"] * bool(
+            photos and {"image", "graph"}.isdisjoint([*self.config.sources, *self.config.always_filled])
+        )
         new += [role for role in clip_widths if role not in before.clip_widths]
         if new and not self.sight:
             advice = "Start a new model" + ("." if "towers" in self._offers else ", or pass --adapt.")
             raise DataError(f"The run {self.settings.model} was trained without {new[0]}. {advice}")
         limit = self.settings.max_text_tokens or before.max_text_tokens
         changes = {"dropout": self.settings.dropout, "max_text_tokens": limit}
-        if self.settings.task != self.config.task and {self.settings.task, self.config.task} != {
-            "vqa",
-            "classify",
+        tasks = {self.settings.task, self.config.task}
+        if len(tasks) > 1 and tasks != {
+            Classify.name,
+            Vqa.name,
         }:  # No head is left that reads the added [MASK].
             changes["asks"] = False
         if self.sight:
@@ -94,6 +103,20 @@ class FromRun(Start):
             classes = class_count(photos, self.settings)
             changes["region_classes"] = classes if before.region_classes in (0, classes) else 0
         return before.model_copy(update=changes)
+
+    def labels(self, task: type[Task], rows: Sequence[Row]) -> LabelSet:
+        """A list of answers, and with it the head, is kept if it serves the new rows nearly as well."""
+        own, before = task.labels_in(rows), self.config.labels
+        if task is not Vqa or not before.names or before.several:
+            return own
+        known = set(map(normalise, before.names))
+        served = sum(
+            share for name, share in zip(own.names, own.shares, strict=True) if normalise(name) in known
+        )
+        if served < _ENOUGH_ANSWERS * sum(own.shares):
+            return own
+        names, shares = zip(*sorted(zip(before.names, before.shares, strict=True)), strict=True)
+        return LabelSet(names=list(names), shares=list(shares))
 
     def head_shapes(self, task: Task) -> dict[str, HeadShape]:
         kept = self._kept_heads(task)
