@@ -2,7 +2,8 @@
 
     python benchmarks/exercises.py --out runs/exercises
 
-It trains one tiny model for each table, and scores the test rows. Run it again to resume.
+It pre-trains a tiny model on the scenes' captions, fine-tunes it on each table, and scores the test rows.
+Run it again to resume.
 """
 
 import argparse
@@ -17,14 +18,14 @@ import chiasm
 from chiasm.data.exercises import write_exercises
 from chiasm.data.routes import write_buildings
 
-SCENES, BUILDINGS = 1000, 100
+SCENES, BUILDINGS, PRETRAINING_STEPS = 2000, 100, 1200
 # Each table's task, score and steps.
 EXERCISES = {
-    "vqa": ("vqa", "accuracy", 600),
-    "facts_vqa": ("vqa", "accuracy", 600),
-    "pairs": ("classify", "accuracy", 600),
-    "choice": ("choice", "accuracy", 400),
-    "mentions": ("choice", "accuracy", 400),
+    "vqa": ("vqa", "accuracy", 1500),
+    "facts_vqa": ("vqa", "accuracy", 1500),
+    "pairs": ("classify", "accuracy", 800),
+    "choice": ("choice", "accuracy", 800),
+    "mentions": ("choice", "accuracy", 800),
     "grounding": ("grounding", "r1", 300),
     "referring": ("grounding", "r1", 300),
     "relation": ("relation", "precision_at_1", 100),
@@ -58,19 +59,27 @@ def shuffle(holders: list[dict[str, Any]], rng: np.random.Generator) -> None:
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     options.add_argument("--out", type=Path, required=True)
-    options.add_argument("--model", default="chiasm")
+    options.add_argument("--model", default="visualbert")
     options.add_argument("--tables", nargs="+", default=list(EXERCISES), choices=EXERCISES)
     args = options.parse_args()
     logging.getLogger("chiasm").setLevel(logging.ERROR)
     tables = write_exercises(args.out / "scenes", SCENES)
     tables["routes"] = write_buildings(args.out / "buildings", BUILDINGS)
+    common = {"resume": True, "validations": 2}
+    start = chiasm.pretrain(
+        args.out / "scenes/captions.jsonl",
+        out=args.out / args.model / "start",
+        model=args.model,
+        size="tiny",
+        steps=PRETRAINING_STEPS,
+        batch_size=64,
+        **common,
+    )
     for name in args.tables:
         (task, score, steps), table = EXERCISES[name], tables[name]
         settings = {"task": task, "steps": steps, "facts": tables["facts"] if name == "facts_vqa" else None}
         out = args.out / args.model / name
-        run = chiasm.finetune(
-            table, model=args.model, size="tiny", out=out, resume=True, validations=2, **settings
-        )
+        run = chiasm.finetune(table, model=start.path, out=out, **common, **settings)
         own, shuffled = (round(run.evaluate(each)[score], 1) for each in (table, with_other_pictures(table)))
         print(
             json.dumps({"table": name, score: own, "shuffled": shuffled, "seconds": run.metrics["seconds"]}),

@@ -190,8 +190,8 @@ def test_old_spellings_give_the_same_run(save, out, tmp_path):
 def test_a_run_answers_only_from_its_own_extractors_features(save, out, tmp_path, scenes):
     run = chiasm.convert("vinvl", save(oscar()), out=out, labels=ANSWERS, **EXACT)
     own = {"features": write_oscar(tmp_path, PHOTOS), "features_from": "vinvl"}
-    assert all(answer["label"] in ANSWERS for answer in run.predict(ROWS, **own))
-    assert run.evaluate(ROWS, **own)["rows"] == len(ROWS)
+    assert all(answer["answer"] in ANSWERS for answer in run.predict(ROWS, **own))
+    assert run.evaluate(ROWS, column={"answers": "label"}, **own)["rows"] == len(ROWS)
     with pytest.raises(SettingsError, match=r"not raw photos.*--adapt"):
         run.predict(scenes.questions)
     with pytest.raises(SettingsError, match=r"reads features from vinvl.*These are from bottom-up"):
@@ -213,20 +213,24 @@ def test_an_unconverted_cnn_calls_for_adapting(save, out, tmp_path, messages):
         run.predict(ROWS, features=write_mmf(tmp_path, PHOTOS))
 
 
-def test_fine_tuning_keeps_a_classifier_whose_labels_are_in_another_order(save, out, tmp_path, monkeypatch):
-    state, started = visualbert(), {}
+@pytest.mark.parametrize("task", ["classify", "vqa"])
+def test_fine_tuning_keeps_a_classifier_whose_labels_are_in_another_order(
+    task, save, out, tmp_path, monkeypatch
+):
+    """A list of answers is kept even where the rows use only some of it."""
+    state, started, real = visualbert(), {}, FromRun.start_heads
     chiasm.convert("visualbert", save(state), out=out, labels=ANSWERS)
 
-    def note_head(self, network, *_):
+    def note_head(self, network, *others):
+        real(self, network, *others)
         started.update(bias=network.heads["classify"].bias.detach().clone())
 
     monkeypatch.setattr(FromRun, "start_heads", note_head)
     splits = zip(PHOTOS, ("train", "train", "val"), strict=True)
     rows = [{"image": n, "text": label, "label": label, "split": s} for n, s in splits for label in ANSWERS]
+    rows = [row | {"answers": row["label"] if row["label"] in ANSWERS[:2] else ANSWERS[0]} for row in rows]
     features = {"features": write_mmf(tmp_path, PHOTOS), "features_from": "detectron"}
-    run = chiasm.finetune(
-        rows, out=tmp_path / "next", model=out, task="classify", steps=1, **features, **EXACT
-    )
+    run = chiasm.finetune(rows, out=tmp_path / "next", model=out, task=task, steps=1, **features, **EXACT)
     order = [ANSWERS.index(label) for label in run.config.labels.names]
     assert order != sorted(order)
     assert started["bias"].equal(state["bert.classifier.bias"][order])
@@ -237,7 +241,7 @@ def test_converting_and_adapting_on_the_command_line(cli, save, out, tmp_path, s
     outcome = cli("convert", "oscar", save(oscar()), "--out", out, "--labels", labels, "--json")
     assert json.loads(outcome.out)["heads"] == ["classify"], outcome.err
     one = ("--image", "a.jpg", "--text", "dog?", "--features", write_bottom_up(tmp_path, PHOTOS))
-    assert json.loads(cli("predict", out, *one, "--json").out)["label"] in ANSWERS
+    assert json.loads(cli("predict", out, *one, "--json").out)["answer"] in ANSWERS
 
     tuning = ("finetune", scenes.questions, "--model", out, "--task", "classify", "--out", tmp_path / "next")
     refusal = cli(*tuning)
@@ -265,7 +269,7 @@ def test_soho_with_its_resnet_answers_from_a_raw_photo(save, out, scenes):
         "soho", save({"meta": meta, "state_dict": state}, {}), out=out, labels=ANSWERS, **EXACT
     )
     photo = next(scenes.questions.parent.glob("images/*"))
-    assert run.predict(image=photo, text="dog?")["label"] in ANSWERS
+    assert run.predict(image=photo, text="dog?")["answer"] in ANSWERS
 
     pixels = np.random.default_rng(0).integers(0, 256, (128, 832, 3), np.uint8)
     [cells] = run.extractor.extract([pixels])

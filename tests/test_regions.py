@@ -100,9 +100,9 @@ def test_any_shape_of_photo_is_bounded(size, tmp_path):
 
 def test_each_photo_is_extracted_once(questions, tmp_path, monkeypatch):
     monkeypatch.setenv("CHIASM_CACHE", str(tmp_path / "cache"))
-    counts, real = [], RegionExtractor.extract
+    counts, real = [], RegionExtractor.extract_at
     monkeypatch.setattr(
-        RegionExtractor, "extract", lambda self, some: counts.append(len(some)) or real(self, some)
+        RegionExtractor, "extract_at", lambda self, some, at: counts.append(len(some)) or real(self, some, at)
     )
     photo = tmp_path / "renamed.png"
     shutil.copy(questions[0]["image"], photo)

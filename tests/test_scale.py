@@ -433,13 +433,18 @@ def test_retrieval_equals_ranking_the_embedded_vectors(model, query, gallery, ru
 
 
 @pytest.mark.parametrize("name", ["aligned", "zeros"])
-def test_a_vector_is_the_sum_of_its_modalities_vectors(name, runs, products):
+def test_a_vector_is_a_sum_over_the_modalities_that_were_given(name, runs, products):
     run, rows = runs(name), products[:4]
-    each = {role: vectors_of(run, rows, role) for role in MODALITIES}
+    each = torch.from_numpy(np.stack([vectors_of(run, rows, role) for role in MODALITIES], 1))
     for roles in ("text", "audio"), MODALITIES:
-        expected = F.normalize(torch.from_numpy(sum(each[role] for role in roles))).numpy()
-        assert vectors_of(run, rows, roles) == pytest.approx(expected, abs=1e-5)
-        assert vectors_of(run, [only(row, *roles) for row in rows]) == pytest.approx(expected, abs=1e-5)
+        given, cut = [MODALITIES.index(role) for role in roles], [only(row, *roles) for row in rows]
+        with torch.no_grad():
+            encoded = run.model(batch_of(run, cut))
+        agreement = (encoded.modalities.weights * (1 - torch.eye(5))).sum(1)[..., None]
+        aligned = F.normalize((each * (agreement**2 + 1e-4))[:, given].sum(1))
+        assert vectors_of(run, rows, roles) == pytest.approx(aligned.numpy(), abs=1e-5)
+        joint = F.normalize(encoded.summary.unflatten(1, (5, -1))[:, given].sum(1))
+        assert vectors_of(run, cut) == pytest.approx(joint.numpy(), abs=1e-5)
 
 
 def test_a_classifier_compares_only_like_with_like(runs, products):
@@ -504,13 +509,13 @@ def test_a_videos_own_sound_is_its_rows_audio(run):
     rows = [{"video": clip} for clip in clips] + [{"video": clips[0], "audio": other}]
     assert (lengths_of(batch_of(run, rows))[:, 3:] > 0).tolist() == [[1, 1], [1, 0], [1, 0], [1, 1]]
     own, absent, silent, given = run.embed(rows, of="audio")
-    assert own["vector"] == pytest.approx(run.embed(audio=plain_wav(track, 8000)), abs=2e-3)
-    assert given["vector"] == pytest.approx(run.embed(audio=other), abs=1e-5)
+    assert own["vector"] == pytest.approx(run.embed(audio=plain_wav(track, 8000), of="audio"), abs=2e-3)
+    assert given["vector"] == pytest.approx(run.embed(audio=other, of="audio"), abs=1e-5)
     assert given["vector"] != pytest.approx(own["vector"], abs=2e-2)
     assert "has no sound" in absent["error"] and "has no sound" in silent["error"]
     frames_alone = vectors_of(run, rows, "video")
-    assert vectors_of(run, rows[1:3]) == pytest.approx(frames_alone[1:3], abs=1e-5)
-    assert vectors_of(run, rows, column="audio=") == pytest.approx(frames_alone, abs=1e-5)
+    assert vectors_of(run, rows[1:3], "video,audio") == pytest.approx(frames_alone[1:3], abs=1e-5)
+    assert vectors_of(run, rows, "video,audio", column="audio=") == pytest.approx(frames_alone, abs=1e-5)
     assert run.embed(video=clips[0]) != pytest.approx(frames_alone[0], abs=2e-2)
 
 
@@ -582,9 +587,11 @@ def test_a_folder_of_sounds_is_a_table(tmp_path):
 
 @pytest.mark.parametrize("role", CLIP_ROLES)
 def test_rows_that_share_a_clip_stay_in_one_split(role, products):
-    """By content: here each clip comes as a path twice, and once as its bytes."""
+    """By content: here each clip comes as a path twice, and once as its bytes. A sound may be a mere jingle, so it
+    ties only rows that have no photo."""
+    others = ("text", "image") if role == "video" else ("text",)
     clips = [each for row in products[:20] for each in (row[role], row[role], Path(row[role]).read_bytes())]
-    rows = [only(row, "text", "image") | {role: clip} for row, clip in zip(products, clips, strict=False)]
+    rows = [only(row, *others) | {role: clip} for row, clip in zip(products, clips, strict=False)]
     splits = np.reshape([row.split for row in assign_splits(read(rows), Settings(val_fraction=0.5))], (20, 3))
     assert (splits == splits[:, :1]).all() and (splits == "val").mean() == 0.5
     marked = assign_splits(read([rows[0] | {"split": "test"}, *rows[1:]]), Settings())
