@@ -24,7 +24,7 @@ EXERCISES = {
     "vqa": ("vqa", "accuracy", 1500),
     "facts_vqa": ("vqa", "accuracy", 1500),
     "pairs": ("classify", "accuracy", 800),
-    "choice": ("choice", "accuracy", 800),
+    "choice": ("choice", "accuracy", 2400),
     "mentions": ("choice", "accuracy", 800),
     "grounding": ("grounding", "r1", 300),
     "referring": ("grounding", "r1", 300),

@@ -8,8 +8,8 @@ import numpy as np
 import tokenizers
 
 from chiasm.config import Settings
+from chiasm.data.examples import Clip, Example, Picture, Row
 from chiasm.data.labels import LabelSet
-from chiasm.data.rows import Clip, Example, Picture, Row
 from chiasm.encoders import sound
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.extractor import ClipRules, Regions, tag_bytes

@@ -15,7 +15,7 @@ from PIL import Image
 
 import chiasm
 from chiasm.config import Settings
-from chiasm.data.rows import Example, Row
+from chiasm.data.examples import Example, Row
 from chiasm.encoders import hub
 from chiasm.models.sizes import PRESETS, TOWERS_PRESETS
 from chiasm.training.start.towers import FromTowers

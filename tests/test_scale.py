@@ -587,8 +587,10 @@ def test_a_folder_of_sounds_is_a_table(tmp_path):
 
 @pytest.mark.parametrize("role", CLIP_ROLES)
 def test_rows_that_share_a_clip_stay_in_one_split(role, products):
-    """By content: here each clip comes as a path twice, and once as its bytes. A sound may be a mere jingle, so it
-    ties only rows that have no photo."""
+    """By content: here each clip comes as a path twice, and once as its bytes.
+
+    A sound may be a mere jingle, so it ties only rows that have no photo.
+    """
     others = ("text", "image") if role == "video" else ("text",)
     clips = [each for row in products[:20] for each in (row[role], row[role], Path(row[role]).read_bytes())]
     rows = [only(row, *others) | {role: clip} for row, clip in zip(products, clips, strict=False)]

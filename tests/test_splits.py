@@ -1,7 +1,7 @@
 import pytest
 
 from chiasm.config import SplitSettings
-from chiasm.data.rows import Example, Picture, Row
+from chiasm.data.examples import Example, Picture, Row
 from chiasm.data.splits import OVERLAP, assign_splits, select_split
 from chiasm.errors import DataError
 

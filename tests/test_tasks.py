@@ -1,4 +1,4 @@
-"""VQA, choice, grounding, relations, navigation and mixtures. benchmarks/exercises.py shows that they learn."""
+"""VQA, choice, grounding, relations, navigation and mixtures. benchmarks/exercises.py shows them learn."""
 
 import json
 import re

@@ -16,10 +16,9 @@ from chiasm.config import CLIP_ROLES, MODALITIES, PathLike, Settings, read_setti
 from chiasm.console import progress
 from chiasm.data import photos
 from chiasm.data.columns import INPUT_ROLES, TRUTH_ROLES, Needs
+from chiasm.data.examples import Picture, Row
 from chiasm.data.features import open_features, photo_key
 from chiasm.data.rows import (
-    Picture,
-    Row,
     distinct_clips,
     distinct_pictures,
     read_rows,

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from pydantic import BaseModel
 
-from chiasm.data.rows import Row
+from chiasm.data.examples import Row
 
 
 class LabelSet(BaseModel, frozen=True, extra="forbid"):

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from chiasm.config import SplitSettings
 from chiasm.console import log
-from chiasm.data.examples import Question
-from chiasm.data.rows import Example, Row
+from chiasm.data.examples import Example, Question, Row
 from chiasm.data.tables import SPLIT_NAMES
 from chiasm.errors import DataError, SettingsError, listing
 

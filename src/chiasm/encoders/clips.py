@@ -13,7 +13,8 @@ from chiasm.config import CLIP_ROLES, Settings
 from chiasm.console import log, progress
 from chiasm.data import media
 from chiasm.data.cells import is_stored
-from chiasm.data.rows import Clip, Row, distinct_clips
+from chiasm.data.examples import Clip, Row
+from chiasm.data.rows import distinct_clips
 from chiasm.encoders import sound
 from chiasm.encoders.ahead import prepare_ahead
 from chiasm.encoders.cache import DiskShelf, MemoryShelf

@@ -9,8 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from chiasm.config import CLIP_ROLES, MODALITIES
-from chiasm.data.examples import Box
-from chiasm.data.rows import Example, Row
+from chiasm.data.examples import Box, Example, Row
 from chiasm.encoders.extractor import Regions
 from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import Tokenizer

@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from chiasm.console import log, progress
-from chiasm.data.rows import Picture, Row, distinct_pictures, with_photo_faults
+from chiasm.data.examples import Picture, Row
+from chiasm.data.rows import distinct_pictures, with_photo_faults
 from chiasm.encoders.ahead import prepare_ahead
 from chiasm.encoders.cache import DiskShelf, MemoryShelf
 from chiasm.encoders.clips import ClipStore

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 
 from chiasm.config import TableSettings
 from chiasm.console import progress
+from chiasm.data.examples import Picture
 from chiasm.data.features import FeatureFiles, open_features, photo_key
 from chiasm.data.photos import Photo
-from chiasm.data.rows import Picture
 from chiasm.encoders.cache import Arrays
 from chiasm.encoders.extractor import WHOLE_IMAGE, ClipRules, Extractor, Regions, tag_bytes
 from chiasm.errors import DataError, SettingsError

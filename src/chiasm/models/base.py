@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from chiasm.config import Settings
-from chiasm.data.rows import Row
+from chiasm.data.examples import Row
 from chiasm.encoders.backbones import Cnn, CnnShape
 from chiasm.encoders.corpus import Corpus, Pair, Sample
 from chiasm.encoders.extractor import Extractor, Regions

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from chiasm.config import CLIP_ROLES, MODALITIES, Settings
-from chiasm.data.rows import Row, distinct_clips
+from chiasm.data.examples import Row
+from chiasm.data.rows import distinct_clips
 from chiasm.encoders.corpus import Corpus, Sample, spread
 from chiasm.encoders.extractor import ClipRules
 from chiasm.encoders.projection import BoxLinear, StandardisedLinear

@@ -8,7 +8,7 @@ text  -> word pieces    -> blocks -> last position, linear --------------+
 from typing import Any
 
 from chiasm.config import Settings
-from chiasm.data.rows import Row
+from chiasm.data.examples import Row
 from chiasm.encoders.corpus import Corpus
 from chiasm.models.base import Architecture, Model, Origin
 from chiasm.models.sizes import tower_defaults

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from chiasm.data.rows import Example, Row
+from chiasm.data.examples import Example, Row
 from chiasm.encoders.corpus import Corpus
 from chiasm.models.base import Model
 from chiasm.models.known_words import Bags, KnownWords

@@ -6,37 +6,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from chiasm.config import HardwareSettings, PathLike, TableSettings, flag, read_settings
 from chiasm.console import log
 from chiasm.data import drawing, photos
 from chiasm.data.columns import Needs
-from chiasm.data.labels import LabelSet
-from chiasm.data.rows import (
-    Row,
-    count_seen,
-    distinct_pictures,
-    leave_out_bad,
-    read_rows,
-    refuse_if_too_bad,
-    writable,
-)
+from chiasm.data.examples import Row
+from chiasm.data.rows import count_seen, distinct_pictures, leave_out_bad, read_rows, refuse_if_too_bad
 from chiasm.data.splits import assign_splits, narrow_to_split, select_split
 from chiasm.data.tables import Data
-from chiasm.encoders.corpus import Corpus, spread
+from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import Tokenizer
-from chiasm.errors import DataError, RunError, SettingsError, listing, suggest
+from chiasm.errors import DataError, RunError, SettingsError, listing
 from chiasm.models.network import Network
 from chiasm.nn.hardware import choose_hardware
-from chiasm.objectives import OBJECTIVES
+from chiasm.runs.evaluation import mean_scores, refuse_unknown_labels, skip_unknowable
 from chiasm.runs.folder import RunFolder
 from chiasm.runs.heat import heat_of
+from chiasm.runs.inputs import heading, one_or_the_other, one_row
 from chiasm.runs.requests import (
     Modalities,
     asked_modalities,
@@ -47,14 +38,12 @@ from chiasm.runs.requests import (
     readable,
     task_on_vectors,
 )
-from chiasm.tasks import Pretraining, find_task
+from chiasm.tasks import find_task
 from chiasm.tasks.base import Task
 from chiasm.tasks.cluster import Cluster
 from chiasm.tasks.grounding import Grounding
 from chiasm.tasks.relation import Relations
 from chiasm.tasks.subsets import require_alignment
-
-_PHOTOS_TO_CHECK = 256
 
 
 class Run:
@@ -119,7 +108,7 @@ class Run:
             rows = [row for row in rows if all(picture.digest in first for picture in row.example.pictures)]
         refuse_if_too_bad(rows)
         if chosen.labels.names and not score_unknown_labels:
-            _refuse_unknown_labels(rows, chosen.labels)
+            refuse_unknown_labels(rows, chosen.labels)
         whole = rows
         rows, corpus, cut = run._extract(only(rows, asked_modalities(chosen)), shared=True, task=chosen)
         used = (before for before, row in zip(whole, rows, strict=True) if not row.fault)
@@ -128,16 +117,9 @@ class Run:
                 f"{seen:,} of these {len(corpus):,} rows were trained on, or their photos were, which "
                 "flatters the scores. `--split val` takes the rows that training held out."
             )
-        _skip_unknowable(chosen, corpus, run.config.architecture.region_classes)
+        skip_unknowable(chosen, corpus, run.config.architecture.region_classes)
         counts = {"rows": len(corpus), "skipped_rows": len(rows) - len(corpus), "cut_rows": cut}
-        scores = [chosen.evaluate(run.model, each) for each in _folds(corpus, folds or 1)]
-        names = dict.fromkeys(name for each in scores for name in each)
-        means = (
-            {name: fmean(each[name] for each in scores if name in each) for name in names}
-            if scores[1:]
-            else scores[0]
-        )
-        return means | counts | {"rows_seen_in_training": seen}
+        return mean_scores(chosen, run.model, corpus, folds or 1) | counts | {"rows_seen_in_training": seen}
 
     def predict(
         self,
@@ -176,7 +158,7 @@ class Run:
             "mentions": mentions,
             "span": span,
         }
-        given = _one_or_the_other(
+        given = one_or_the_other(
             data,
             image=image,
             text=text,
@@ -191,14 +173,14 @@ class Run:
         run, chosen = self._asked(task, labels, data, reading, query, gallery, clusters)
         needs = run._needs(chosen, with_targets=False)
         if given:
-            corpus = run._extract([_one_row(given, needs, reading)], False, chosen, fusion_only=True)[1]
+            corpus = run._extract([one_row(given, needs, reading)], False, chosen, fusion_only=True)[1]
             if "error" in (answer := chosen.predict(run.model, corpus)[0]):
                 raise DataError(f"Cannot use the input: {answer['error'].removesuffix('.')}.")
             return answer
         rows = only(run._read(data, chosen, needs, reading, split or "all"), asked_modalities(chosen))
         rows, corpus, _ = run._extract(rows, True, chosen)
         answers = iter(chosen.predict(run.model, corpus))
-        return [_heading(row) | ({"error": row.complaint} if row.fault else next(answers)) for row in rows]
+        return [heading(row) | ({"error": row.complaint} if row.fault else next(answers)) for row in rows]
 
     def embed(
         self,
@@ -219,11 +201,11 @@ class Run:
         """
         roles = tuple(readable(self.config) if of == "joint" else named_modalities(self.config, of, "of"))
         reading = self._reading(settings, of_photos="image" in roles)
-        given = _one_or_the_other(data, image=image, text=text, table=table, video=video, audio=audio)
+        given = one_or_the_other(data, image=image, text=text, table=table, video=video, audio=audio)
         beside = ("tags",) * (of == "joint" and self.extractor.gives_tags) + ("video",) * ("audio" in roles)
         needs = Needs(optional=roles, welcome=beside)
         if given:
-            rows = [_one_row(given, needs, reading)]
+            rows = [one_row(given, needs, reading)]
         else:
             rows = self._read(data, self.config.new_task(), needs, reading, split or "all")
         # A model with an encoder for each modality has vectors of any of them, aligned or not.
@@ -249,7 +231,7 @@ class Run:
         heat, has_boxes = None, isinstance(chosen, Grounding | Relations)
         if word is not None:
             given = {"image": photo, "text": inputs.get("text"), "span": word, "boxes": inputs.get("boxes")}
-            row = _one_row(
+            row = one_row(
                 given, Needs(required=("image", "text", "span"), optional=("boxes",), sizes=True), reading
             )
             heat = heat_of(run.model, chosen, run._extract([row], False, chosen)[1])
@@ -263,7 +245,7 @@ class Run:
 
     def regions(self, image: Any) -> list[dict[str, Any]]:
         """What the model looks at in a photo: boxes in pixels, of regions with their tags or of patches."""
-        row = _one_row({"image": image}, Needs(required=("image",)), self._reading({}))
+        row = one_row({"image": image}, Needs(required=("image",)), self._reading({}))
         [row], corpus, _ = self._extract([row], shared=False)
         picture = row.example.pictures[0]
         regions, size = corpus.store.photo(picture.digest), photos.decode(picture.source).size
@@ -383,72 +365,3 @@ class Run:
         ):
             log.warning("This model reads tags, and these photos have none. Give them in a `tags` column.")
         return rows, corpus, model.report_text_losses(corpus)
-
-
-def _one_or_the_other(data: Data, **inputs: Any) -> dict[str, Any]:
-    given = {role: value for role, value in inputs.items() if value is not None}
-    if (data is None) == (not given):
-        raise SettingsError("Give either data, or one input's --image and --text.")
-    return given
-
-
-def _one_row(given: dict[str, Any], needs: Needs, reading: TableSettings) -> Row:
-    reads = list(dict.fromkeys([*needs.required, *needs.optional, *needs.welcome]))
-    if unread := [role for role in given if role not in reads]:
-        raise DataError(f"Cannot use the {unread[0]}: this reads only {' and '.join(reads)}.")
-    if lacking := [role for role in needs.required if role not in given]:
-        raise DataError(f"This run needs {' and '.join(needs.required)}, but got no {lacking[0]}.")
-    return read_rows(
-        [dict.fromkeys(reads) | given], needs, reading.model_copy(update={"column": {}, "separator": None})
-    ).all[0]
-
-
-def _heading(row: Row) -> dict[str, str]:
-    """Enough for a reader of the predictions to tell which row one is for."""
-    paths = [str(picture.source) for picture in row.example.pictures if isinstance(picture.source, Path)]
-    cells = {
-        "id": row.id,
-        "benchmark": row.benchmark,
-        "image": writable("; ".join(paths)),
-        "text": row.example.text,
-    }
-    clips = (clip for clip in row.example.clips if isinstance(clip.source, Path) and not clip.is_track)
-    cells |= {clip.role: writable(str(clip.source)) for clip in clips}
-    return {name: cell for name, cell in cells.items() if cell}
-
-
-def _folds(corpus: Corpus, count: int) -> list[Corpus]:
-    """COCO's 1K protocol scores its 5,000 test photos in five runs of 1,000, in the order of the file."""
-    photos = len(corpus.first_rows_of_photos)
-    if count > photos:
-        raise DataError(f"Cannot make {count:,} --folds of {photos:,} photos.")
-    of_rows = np.array(corpus.photo_numbers) * count // photos
-    return (
-        [corpus.part(np.flatnonzero(of_rows == n), corpus.with_tower) for n in range(count)]
-        if count > 1
-        else [corpus]
-    )
-
-
-def _skip_unknowable(task: Task, corpus: Corpus, region_classes: int) -> None:
-    """Not every file of one detector's features holds its classes."""
-    names = task.settings.objectives or []
-    by_class = [name for name in names if OBJECTIVES[name].needs_classes]
-    if by_class and task.name == Pretraining.name:
-        some = spread([digest for digests in corpus.digests for digest in digests], _PHOTOS_TO_CHECK)
-        if any(corpus.store.photo(digest).classes.shape[1] != region_classes for digest in some):
-            log.warning(f"These photos lack the detector's classes, so {by_class[0]} is not scored.")
-            others = [name for name in names if name not in by_class]
-            task.settings = task.settings.model_copy(update={"objectives": others})
-
-
-def _refuse_unknown_labels(rows: Sequence[Row], labels: LabelSet) -> None:
-    if strange := [row for row in rows if not row.fault and labels.unknown([row])]:
-        unknown = labels.unknown(strange)
-        first = next(iter(unknown))
-        raise DataError(
-            f"{strange[0].place}: the model does not have the label {first!r}. "
-            f"{suggest(first, labels.names)} "
-            f"Rows with unknown labels: {len(strange):,} ({listing(unknown, 5)}). "
-            "To count them as wrong answers, pass --score-unknown-labels."
-        )

@@ -9,8 +9,9 @@ from typing import Any
 
 from chiasm.config import HardwareSettings, Settings, TableSettings, as_names
 from chiasm.data.columns import INPUT_ROLES, Needs
+from chiasm.data.examples import Example, Row
 from chiasm.data.labels import LabelSet
-from chiasm.data.rows import Example, Row, distinct_pictures, read_labels, read_rows
+from chiasm.data.rows import distinct_pictures, read_labels, read_rows
 from chiasm.data.splits import assign_splits, narrow_to_split, select_split
 from chiasm.data.tables import SPLIT_NAMES, Data
 from chiasm.encoders.corpus import Corpus

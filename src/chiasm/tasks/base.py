@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from chiasm.config import CLIP_ROLES, Settings
 from chiasm.data.columns import Needs
+from chiasm.data.examples import Row
 from chiasm.data.labels import LabelSet
-from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import Tokenizer

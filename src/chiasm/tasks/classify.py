@@ -13,8 +13,9 @@ from torch import Tensor
 from chiasm.config import MODALITIES, Settings
 from chiasm.console import log
 from chiasm.data.columns import INPUT_ROLES, Needs
+from chiasm.data.examples import Row
 from chiasm.data.labels import LabelSet
-from chiasm.data.rows import Row, modalities_in
+from chiasm.data.rows import modalities_in
 from chiasm.encoders.corpus import WORDS, Corpus, Hidden, sentences_of
 from chiasm.errors import DataError
 from chiasm.metrics.classification import accuracy, calibration_error, macro_f1, micro_f1

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from chiasm.config import Settings
 from chiasm.data.columns import INPUT_ROLES, Needs
-from chiasm.data.rows import Row, modalities_in
+from chiasm.data.examples import Row
+from chiasm.data.rows import modalities_in
 from chiasm.encoders.corpus import Corpus
 from chiasm.errors import SettingsError, listing
 from chiasm.models.network import Network

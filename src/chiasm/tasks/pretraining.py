@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from chiasm.config import Settings
 from chiasm.data.columns import Needs
-from chiasm.data.rows import Row
+from chiasm.data.examples import Row
 from chiasm.encoders.corpus import Corpus
 from chiasm.errors import DataError, SettingsError, listing, suggest
 from chiasm.models import MODELS

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from chiasm.config import Settings
 from chiasm.data.columns import INPUT_ROLES, Needs
-from chiasm.data.rows import Row
+from chiasm.data.examples import Row
 from chiasm.encoders.corpus import Corpus, Pair, spread
 from chiasm.errors import DataError
 from chiasm.metrics.retrieval import recalls

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from chiasm.config import MODALITIES, Settings
 from chiasm.data.columns import INPUT_ROLES, Needs
-from chiasm.data.rows import Row, modalities_in
+from chiasm.data.examples import Row
+from chiasm.data.rows import modalities_in
 from chiasm.encoders.corpus import Corpus
 from chiasm.errors import DataError, SettingsError
 from chiasm.metrics.retrieval import recalls

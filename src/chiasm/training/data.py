@@ -10,8 +10,8 @@ from typing import cast
 from chiasm.config import MODALITIES, Settings
 from chiasm.console import log
 from chiasm.data.columns import MissingColumn, Needs, describe_sources
+from chiasm.data.examples import Row
 from chiasm.data.rows import (
-    Row,
     Rows,
     distinct_clips,
     distinct_pictures,

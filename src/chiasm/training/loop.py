@@ -10,7 +10,7 @@ from torch import Tensor
 
 from chiasm.console import clock, log
 from chiasm.console import progress as progress_bar
-from chiasm.data.rows import Row
+from chiasm.data.examples import Row
 from chiasm.errors import RunError
 from chiasm.runs.folder import RunConfig, RunFolder
 from chiasm.training.checkpoint import Point, Progress, save_checkpoint

@@ -9,10 +9,10 @@ import torch
 
 from chiasm.config import Settings
 from chiasm.console import log
-from chiasm.data.examples import STOP, TURNS
+from chiasm.data.examples import STOP, TURNS, Row
 from chiasm.data.facts import read_facts
 from chiasm.data.labels import LabelSet
-from chiasm.data.rows import Row, distinct_pictures
+from chiasm.data.rows import distinct_pictures
 from chiasm.encoders.corpus import Corpus, sentences_of, spread, unknown_share
 from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.encoders.store import Store

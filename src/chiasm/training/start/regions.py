@@ -5,7 +5,7 @@ from pathlib import Path
 
 from chiasm.config import Settings
 from chiasm.console import log
-from chiasm.data.rows import Row
+from chiasm.data.examples import Row
 from chiasm.encoders import hub
 from chiasm.encoders.bert import load_bert
 from chiasm.encoders.corpus import Corpus, unknown_share

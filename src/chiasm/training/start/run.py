@@ -6,8 +6,8 @@ from pathlib import Path
 
 from chiasm.config import CLIP_ROLES, ModelSettings, Settings, flag
 from chiasm.console import log
+from chiasm.data.examples import Row
 from chiasm.data.labels import LabelSet
-from chiasm.data.rows import Row
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.extractor import Extractor, Regions
 from chiasm.encoders.stored import StoredConfig

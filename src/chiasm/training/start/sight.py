@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from chiasm.config import Settings, flag
+from chiasm.data.examples import Row
 from chiasm.data.features import open_features
-from chiasm.data.rows import Row
 from chiasm.encoders.backbones import RANDOM_CNN, Cnn
 from chiasm.encoders.clips import rules_for
 from chiasm.encoders.extractor import Extractor, Regions

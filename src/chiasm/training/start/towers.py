@@ -5,7 +5,7 @@ from pathlib import Path
 
 from chiasm.config import Settings
 from chiasm.console import log
-from chiasm.data.rows import Row
+from chiasm.data.examples import Row
 from chiasm.encoders.corpus import Corpus, spread
 from chiasm.encoders.extractor import Regions
 from chiasm.encoders.patches import Checkpoint, TowerExtractor, TowersConfig
