@@ -1,4 +1,4 @@
-"""A benchmark as it is shipped, with noise for its photos: import, train, predict, and score the submission."""
+"""A benchmark as it is shipped, with noise for its photos: import, train, predict, and score the file."""
 
 import base64
 import json
