@@ -4,7 +4,8 @@
 
 COCO holds `vqa/` and `refcoco/`, which are split by photo: 3 in 5 for training, and 1 each for validation and
 test. Entailment trains on e-SNLI-VE's dev rows, and is tested on its test rows. `--phrases` is the run of
-grounding.py, from which RefCOCO starts. Its blind baseline sees one grey photo, as it needs some patches.
+grounding.py, from which RefCOCO starts. Its blind model sees one grey photo, as it needs some patches, and
+the boxes of the nearest texts give a second baseline.
 """
 
 import argparse
@@ -13,9 +14,14 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
+from sklearn.feature_extraction.text import TfidfVectorizer
 
 import chiasm
+from chiasm.metrics.boxes import iou
+
+NEIGHBOURS = 100
 
 Rows = list[dict[str, Any]]
 
@@ -32,6 +38,18 @@ def fifth(row: dict[str, Any]) -> int:
 
 def by_photo(rows: Rows) -> Rows:
     return [row | {"split": ("test", "val", "train")[min(fifth(row), 2)]} for row in rows]
+
+
+def by_words_alone(rows: Rows) -> float:
+    """R@1 of the box that most of the likest training expressions agree on."""
+    train, test = ([row for row in rows if row["split"] == split] for split in ("train", "test"))
+    words = TfidfVectorizer().fit(row["text"] for row in train)
+    known, asked = (words.transform(row["text"] for row in some) for some in (train, test))
+    boxes, hits = np.array([row["target_boxes"][0] for row in train]), []
+    for row, likeness in zip(test, (asked @ known.T).toarray(), strict=True):
+        near = boxes[np.argsort(-likeness)[:NEIGHBOURS]]
+        hits.append(iou(near[(iou(near, near) >= 0.5).sum(1).argmax()], row["target_boxes"]).max() >= 0.5)
+    return 100 * float(np.mean(hits))
 
 
 def main() -> None:
@@ -52,6 +70,7 @@ def main() -> None:
         blind = [row | {"image": None} for row in rows]
         if name == "refcoco":
             settings = {"task": "grounding", "model": args.phrases, "epochs": 10}
+            print(json.dumps({"set": name, "kind": "nearest_texts", "r1": by_words_alone(rows)}), flush=True)
             sizes = {row["image"]: Image.open(row["image"]).size for row in rows}
             greys = {size: Image.new("RGB", size, "grey") for size in set(sizes.values())}
             blind = [row | {"image": greys[sizes[row["image"]]]} for row in rows]

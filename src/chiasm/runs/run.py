@@ -235,7 +235,6 @@ class Run:
                 given, Needs(required=("image", "text", "span"), optional=("boxes",), sizes=True), reading
             )
             heat = heat_of(run.model, chosen, run._extract([row], False, chosen)[1])
-            inputs |= {"span": inputs.get("span") or word} if isinstance(chosen, Grounding) else {}
         elif not has_boxes:
             raise SettingsError(
                 f"{chosen.name} finds no boxes to draw. Name a --word of the text for a heat map."
