@@ -1,11 +1,9 @@
 """`check`: what training would read, every row that it would skip, and what it would cost."""
 
-import os
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +25,7 @@ from chiasm.data.rows import (
 )
 from chiasm.data.splits import assign_splits
 from chiasm.data.tables import Data, column_key
+from chiasm.encoders.ahead import prepare_ahead
 from chiasm.encoders.clips import ClipStore, rules_for
 from chiasm.encoders.corpus import Corpus, spread
 from chiasm.encoders.regions import RegionExtractor, RegionsConfig
@@ -43,6 +42,7 @@ from chiasm.training.verbs import tasks_for
 
 _ROWS_TO_TIME, _CLIPS_TO_TIME = 48, 6
 _LEAST_IMAGE_SIZE = 32
+_PHOTOS_AHEAD = 256
 _LACKS_ANSWER = tuple(f"its {role} is empty" for role in (*TRUTH_ROLES, "goal"))
 _TELLING_ROLES = {
     "answers": "vqa",
@@ -103,15 +103,15 @@ def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, 
         table = read_rows(data, _task(chosen, offers).needs_for(offers), chosen, group_by=chosen.group_by)
     rows = with_photo_faults(table.all, _undecodable(distinct_pictures(table.all), chosen))
     rows = _with_clip_faults(rows, chosen)
-    hidden = [row for row in rows if row.split == "test" and row.fault.endswith(_LACKS_ANSWER)]
-    rows = [row for row in rows if not (row.split == "test" and row.fault.endswith(_LACKS_ANSWER))]
+    hidden = sum(map(_hides_its_answer, rows))
+    rows = [row for row in rows if not _hides_its_answer(row)]
     good = [row for row in rows if not row.fault]
     findings = Findings(
         data=table.name,
         task=chosen.task,
         sources=table.sources,
         unread_columns=table.unread_columns,
-        rows=len(rows) + len(hidden),
+        rows=len(rows) + hidden,
         photos=len(distinct_pictures(good)),
         splits={},
         labels=dict(Counter(label for row in good for label in row.labels).most_common()),
@@ -122,7 +122,7 @@ def check(data: Data, *, config: PathLike | None = None, estimate: bool = True, 
     try:
         refuse_if_too_bad([row for row in rows if row.split != "test"], chosen.max_bad_fraction)
         splits = Counter(row.split for row in assign_splits(rows, chosen) if not row.fault)
-        findings = replace(findings, splits=dict(splits + Counter({"test without answers": len(hidden)})))
+        findings = replace(findings, splits=dict(splits + Counter({"test without answers": hidden})))
         task = _task(chosen, offers)
         training = split_training_data(rows, table.sources, task, chosen)
         return replace(findings, estimate=_estimate(training, task, chosen)) if estimate else findings
@@ -143,24 +143,24 @@ def _likely_task(sources: set[str], offers: frozenset[Branch]) -> str | None:
     return "pretrain" if "modalities" in offers or ("image" in sources and "text" in sources) else None
 
 
+def _hides_its_answer(row: Row) -> bool:
+    return row.split == "test" and row.fault.endswith(_LACKS_ANSWER)
+
+
 def _undecodable(pictures: Sequence[Picture], settings: Settings) -> dict[str, str]:
     files = open_features(settings.features) if settings.features else None
 
-    def fault(picture: Picture) -> str | None:
-        try:
-            if files and isinstance(picture.source, Path):
-                files[photo_key(picture.source.name)]
-            else:
-                photos.decode(picture.source, at_least=1)
-        except DataError as error:
-            return str(error)
-        return None
+    def read(picture: Picture) -> None:
+        if files and isinstance(picture.source, Path):
+            files[photo_key(picture.source.name)]
+        else:
+            photos.decode(picture.source, at_least=1)
 
     faults = {}
-    with ThreadPoolExecutor(os.cpu_count()) as pool, progress("Decoding", len(pictures)) as bar:
-        for picture, cause in zip(pictures, pool.map(fault, pictures), strict=True):
-            if cause:
-                faults[picture.digest] = cause
+    with progress("Decoding", len(pictures)) as bar:
+        for picture, result in prepare_ahead(read, pictures, _PHOTOS_AHEAD):
+            if isinstance(result, DataError):
+                faults[picture.digest] = str(result)
             bar.advance()
     return faults
 

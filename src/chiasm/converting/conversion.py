@@ -64,6 +64,18 @@ class Conversion:
         self.take({"pooler": f"{module}.dense"})
         self.architecture["pooler"] = True
 
+    def take_region_embeddings(self, module: str) -> int:
+        """ViLBERT's, which SCALE inherits. Returns the width of the features."""
+        width = self.checkpoint.size(f"{module}.image_embeddings")[1]
+        self.take(
+            {
+                "appearance": f"{module}.image_embeddings",
+                "geometry": f"{module}.image_location_embeddings",
+                "visual_norm": f"{module}.LayerNorm",
+            }
+        )
+        return width
+
     def take_projection(self, module: str, box_columns: int) -> int:
         """Of features that end in `box_columns` numbers about the box. Returns the width of the others."""
         rows, columns = self.checkpoint.size(module)

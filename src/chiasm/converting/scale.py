@@ -42,14 +42,7 @@ _NEVER_READ = (
 def convert(made: Conversion) -> None:
     checkpoint = made.checkpoint
     made.take_bert("bert.embeddings", "bert.encoder")
-    width = checkpoint.size("bert.v_embeddings.image_embeddings")[1]
-    made.take(
-        {
-            "appearance": "bert.v_embeddings.image_embeddings",
-            "geometry": "bert.v_embeddings.image_location_embeddings",
-            "visual_norm": "bert.v_embeddings.LayerNorm",
-        }
-    )
+    width = made.take_region_embeddings("bert.v_embeddings")
     clip_widths = {role: _take_clip_embedding(made, role) for role in CLIP_ROLES}
     clip_positions = {role: len(made.body[f"clip_embeddings.{role}.positions.weight"]) for role in CLIP_ROLES}
     for role, layers in ("image", "bert.encoder.v_layer"), ("audio", "bert.encoder.audio_layer"):

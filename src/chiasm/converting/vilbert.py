@@ -31,16 +31,8 @@ def convert(made: Conversion) -> None:
     checkpoint = made.checkpoint
     made.facts.require("with_coattention", True)
     made.take_bert("bert.embeddings", "bert.encoder")
-    width = checkpoint.size("bert.v_embeddings.image_embeddings")[1]
-    made.take(
-        {
-            "appearance": "bert.v_embeddings.image_embeddings",
-            "geometry": "bert.v_embeddings.image_location_embeddings",
-            "visual_norm": "bert.v_embeddings.LayerNorm",
-            "text_pooler": "bert.t_pooler.dense",
-            "visual_pooler": "bert.v_pooler.dense",
-        }
-    )
+    width = made.take_region_embeddings("bert.v_embeddings")
+    made.take({"text_pooler": "bert.t_pooler.dense", "visual_pooler": "bert.v_pooler.dense"})
     options = _take_second_stream(made)
     made.architecture["options"] = options.model_dump(mode="json")
     is_twelve_in_one = checkpoint.has("vil_prediction.logit_fc")

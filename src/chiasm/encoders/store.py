@@ -51,13 +51,7 @@ class Store:
         return self.texts.part(_key(ids), "values")
 
     def absent(self, rows: Sequence[Row]) -> list[Picture]:
-        if self.given is not None:
-            return []
-        return [
-            p
-            for p in distinct_pictures(self._boxed(rows))
-            if not (self._is_brief(p.digest) or p.digest in self.photos)
-        ]
+        return [] if self.given is not None else self._unextracted(self._boxed(rows))
 
     def absent_texts(self, texts: Iterable[np.ndarray]) -> list[np.ndarray]:
         distinct = {_key(ids): ids for ids in texts} if self.extractor.reads_text else {}
@@ -75,7 +69,7 @@ class Store:
         if self.given is not None:
             return with_photo_faults(rows, self.given.admit(distinct_pictures(rows)))
         rows = self._boxed(rows)
-        absent, faults = self.absent(rows), {}
+        absent, faults = self._unextracted(rows), {}
         if len(absent) >= _WORTH_A_MESSAGE:
             log.info(f"Extracting {len(absent):,} new photos.")
         with progress("Extracting", len(absent)) as bar:
@@ -102,6 +96,10 @@ class Store:
 
     def _boxed(self, rows: Sequence[Row]) -> Sequence[Row]:
         return [_at_its_boxes(row) for row in rows] if self.extractor.takes_boxes else rows
+
+    def _unextracted(self, boxed: Sequence[Row]) -> list[Picture]:
+        pictures = distinct_pictures(boxed)
+        return [p for p in pictures if not (self._is_brief(p.digest) or p.digest in self.photos)]
 
     def _is_brief(self, digest: str) -> bool:
         return self.vectors_only and digest in self.vectors

@@ -60,9 +60,8 @@ class Clips:
 
     features: np.ndarray  # [tokens, F]
     lengths: np.ndarray  # [B], 0 for a sample that has none
-    hidden: np.ndarray = field(
-        default_factory=_none
-    )  # ascending indices of the masked, whose states are read
+    # Ascending indices of the masked, whose states are read.
+    hidden: np.ndarray = field(default_factory=_none)
 
 
 @dataclass(frozen=True)

@@ -69,9 +69,7 @@ class Locator(nn.Module):
         if not on_map:
             around = F.normalize(geometry.overlap(candidates[:, :, None], cells), p=1, dim=2) @ around
         outputs = self.out(F.gelu(self.mix(own[..., 1:] + around) + self.of_box(candidates))).float()
-        # An edge moves little at first, as a region's should, and far with ease, as a patch's must.
-        moves = 0.1 * outputs[..., 1:] * (1 + outputs[..., 1:].abs())
-        return own[..., 0] + outputs[..., 0], candidates + moves
+        return own[..., 0] + outputs[..., 0], geometry.moved(candidates, outputs[..., 1:])
 
     def _evidence(self, phrases: Tensor, photos: np.ndarray, tokens: Tokens) -> Tensor:
         """The first channel is the plain likeness, which goes straight to the logit: it learns soonest."""

@@ -24,6 +24,11 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
     return shared / (area(first) + area(second) - shared).clamp(min=_TINY)
 
 
+def moved(boxes: Tensor, outputs: Tensor) -> Tensor:
+    """An edge moves little at first, as a region's should, and far with ease, as a patch's must."""
+    return boxes + 0.1 * outputs * (1 + outputs.abs())
+
+
 def box_error(guesses: Tensor, truth: Tensor) -> Tensor:
     """DETR's: generalised IoU, and the distance between the edges."""
     around = torch.cat(

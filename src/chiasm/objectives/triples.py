@@ -52,7 +52,7 @@ class RelationHead(nn.Module):
         """[K, classes + 1] logits, the last for nothing; and [K, 4] boxes. A row's own boxes stay."""
         states = sight.at(sight.candidates) if sight.is_given else sight.states
         logits, moves = self.of_thing(torch.cat([states, sight.candidates], 1)).tensor_split([-4], 1)
-        return logits, sight.candidates + 0.1 * moves * (1 + moves.abs()) * (not sight.is_given)
+        return logits, geometry.moved(sight.candidates, moves * (not sight.is_given))
 
     def predicates(self, sight: Sight, boxes: Tensor, classes: Tensor) -> Tensor:
         """[N, N, predicates] logits, for each subject and object."""
