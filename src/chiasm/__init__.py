@@ -10,9 +10,13 @@ if TYPE_CHECKING:
     from chiasm.checking import check
     from chiasm.converting.verbs import convert
     from chiasm.data.formats import import_dataset
+    from chiasm.exporting.verbs import export
     from chiasm.runs.run import Run
     from chiasm.runs.verbs import embed, evaluate, load, predict
     from chiasm.scoring import score
+    from chiasm.searching.index import Index
+    from chiasm.searching.verbs import index, search
+    from chiasm.serving.verbs import serve
     from chiasm.tour import demo
     from chiasm.training.verbs import finetune, pretrain
 
@@ -20,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ChiasmError",
     "DataError",
+    "Index",
     "Run",
     "RunError",
     "SettingsError",
@@ -28,30 +33,39 @@ __all__ = [
     "demo",
     "embed",
     "evaluate",
+    "export",
     "finetune",
     "import_dataset",
+    "index",
     "load",
     "predict",
     "pretrain",
     "score",
+    "search",
+    "serve",
 ]
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # The verbs need torch, which takes seconds to import; `chiasm --help` should not wait for it.
 _HOMES = {
+    "Index": "searching.index",
     "Run": "runs.run",
     "check": "checking",
     "convert": "converting.verbs",
     "demo": "tour",
     "embed": "runs.verbs",
     "evaluate": "runs.verbs",
+    "export": "exporting.verbs",
     "finetune": "training.verbs",
     "import_dataset": "data.formats",
+    "index": "searching.verbs",
     "load": "runs.verbs",
     "predict": "runs.verbs",
     "pretrain": "training.verbs",
     "score": "scoring",
+    "search": "searching.verbs",
+    "serve": "serving.verbs",
 }
 
 

@@ -103,7 +103,9 @@ class HardwareSettings(_Group):
     """Hardware"""
 
     device: str = Field("auto", description="auto, cpu, cuda, cuda:1 or mps.")
-    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="auto is bf16 where it is native.")
+    precision: Literal["auto", "fp32", "bf16", "int8"] = Field(
+        "auto", description="auto is the fastest that keeps the answers."
+    )
 
 
 class ModelSettings(_Group):

@@ -11,7 +11,30 @@ import typer
 from typer import Argument, Option
 
 import chiasm
-from chiasm.cli import printing
+from chiasm.cli import exporting, printing, searching, serving
+from chiasm.cli.arguments import (
+    DATA_HELP,
+    AnySplit,
+    Clusters,
+    Data,
+    Gallery,
+    Json,
+    Labels,
+    OneAudio,
+    OneImage,
+    OneTable,
+    OneText,
+    OneVideo,
+    Out,
+    Output,
+    Overwrite,
+    Query,
+    Recipe,
+    Resume,
+    RunPath,
+    TaskName,
+    one_input,
+)
 from chiasm.cli.options import with_settings
 from chiasm.config import GROUPS, HardwareSettings, TableSettings, as_names
 
@@ -22,35 +45,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-_DATA = "A CSV, TSV, JSON Lines, Parquet or Excel table, or a folder of photos."
-Data = Annotated[Path, Argument(help=_DATA)]
-RunPath = Annotated[
-    str, Argument(help="A run folder, or the hub id of a SigLIP or CLIP model to use zero-shot.")
-]
-Labels = Annotated[
-    list[str] | None, Option(help="Zero-shot classes, as cat,dog. Default: the label column's.")
-]
-OneImage = Annotated[list[str] | None, Option(help="One input's photo, in place of DATA. May repeat.")]
-OneText = Annotated[str | None, Option(help="One input's text, in place of DATA.")]
-OneTable = Annotated[list[str] | None, Option(help="One input's field, as brand=Acme. May repeat.")]
-OneVideo = Annotated[str | None, Option(help="scale: one input's video.")]
-OneAudio = Annotated[str | None, Option(help="scale: one input's sound. The default is the video's.")]
-Query = Annotated[str | None, Option(help="The modalities to retrieve or cluster by, as text,table.")]
-Gallery = Annotated[str | None, Option(help="The modalities of the items to retrieve. Default: the query's.")]
-Clusters = Annotated[int | None, Option(help="How many to make. `evaluate` defaults to one for each label.")]
-AnySplit = Annotated[str | None, Option(help="train, val or test. The default is all rows.")]
-Output = Annotated[
-    Path | None, Option("--output", "-o", help="Write a .parquet, .jsonl, .json, .csv or .tsv file.")
-]
-Out = Annotated[Path, Option("--out", help="The run folder to make.")]
-Recipe = Annotated[Path | None, Option("--config", help="A TOML file of settings. Flags win over it.")]
-Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out, if there is one.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in --out.")]
-TaskName = Annotated[
-    str | None, Option(help="The default is what the run was trained for. Any run can cluster.")
-]
-Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -152,7 +146,7 @@ def convert(
 @app.command()
 @with_settings(*GROUPS, without=("task", "negatives", "stages", "imitation_share", "facts", "fact_count"))
 def pretrain(
-    data: Annotated[list[Path], Argument(help=_DATA)],
+    data: Annotated[list[Path], Argument(help=DATA_HELP)],
     out: Out,
     config: Recipe = None,
     resume: Resume = False,
@@ -168,7 +162,7 @@ def pretrain(
 @app.command()
 @with_settings(*GROUPS, without=("objectives", "mask_rate"))
 def finetune(
-    data: Annotated[list[Path], Argument(help=_DATA)],
+    data: Annotated[list[Path], Argument(help=DATA_HELP)],
     out: Out,
     config: Recipe = None,
     resume: Resume = False,
@@ -230,7 +224,7 @@ def evaluate(
 @with_settings(TableSettings, HardwareSettings)
 def predict(
     run: RunPath,
-    data: Annotated[Path | None, Argument(help=_DATA)] = None,
+    data: Annotated[Path | None, Argument(help=DATA_HELP)] = None,
     image: OneImage = None,
     text: OneText = None,
     table: OneTable = None,
@@ -257,7 +251,7 @@ def predict(
     **settings: Any,
 ) -> None:
     """Answer for one input, or for every row of DATA."""
-    one = _one_input(image, text, table, video, audio) | {"tags": as_names(tags)}
+    one = one_input(image, text, table, video, audio) | {"tags": as_names(tags)}
     one |= {"context": context, "choices": choice or None, "span": span, "triple": triple}
     one["boxes"] = [each.split(",") for each in box] if box else None
     if draw or word:
@@ -278,7 +272,7 @@ def predict(
 @with_settings(TableSettings, HardwareSettings)
 def embed(
     run: RunPath,
-    data: Annotated[Path | None, Argument(help=_DATA)] = None,
+    data: Annotated[Path | None, Argument(help=DATA_HELP)] = None,
     image: OneImage = None,
     text: OneText = None,
     table: OneTable = None,
@@ -296,7 +290,7 @@ def embed(
     if data and not (output or json):
         raise chiasm.SettingsError("Name a file for the vectors, as in -o vectors.parquet.")
     with _writing(output, data) as rows:
-        one = _one_input(image, text, table, video, audio)
+        one = one_input(image, text, table, video, audio)
         answer = chiasm.embed(run, data, **one, of=of, split=split, **settings)
         rows += answer if data else [{"id": "1", "vector": answer}]
     if output and not json:
@@ -305,6 +299,10 @@ def embed(
         printing.as_json({"output": output, "rows": len(rows)})
     else:
         printing.as_json({"vectors": rows} if data else {"vector": answer})
+
+
+for command in (searching.index, searching.search, serving.serve, exporting.export):
+    app.command()(command)
 
 
 def _draw(
@@ -325,13 +323,6 @@ def _draw(
     opened = chiasm.load(run, **{name: settings.pop(name) for name in HardwareSettings.model_fields})
     save_picture(path, opened.draw(**one, word=word, task=task, **settings))
     print(f"Drew {path}", file=sys.stderr)
-
-
-def _one_input(
-    image: list[str] | None, text: str | None, table: list[str] | None, video: str | None, audio: str | None
-) -> dict[str, Any]:
-    fields = {name: value for name, _, value in (field.partition("=") for field in table or ())}
-    return {"image": image or None, "text": text, "table": fields or None, "video": video, "audio": audio}
 
 
 @contextmanager
