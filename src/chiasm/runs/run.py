@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,7 +27,7 @@ from chiasm.nn.hardware import choose_hardware
 from chiasm.runs.evaluation import mean_scores, refuse_unknown_labels, skip_unknowable
 from chiasm.runs.folder import RunFolder
 from chiasm.runs.heat import heat_of
-from chiasm.runs.inputs import heading, one_or_the_other, one_row
+from chiasm.runs.inputs import Answer, Inputs, heading, one_or_the_other, one_row
 from chiasm.runs.requests import (
     Modalities,
     asked_modalities,
@@ -170,17 +170,18 @@ class Run:
             **question,
         )
         task = task or (self.config.new_task().predicts_as if clusters is None else None)
-        run, chosen = self._asked(task, labels, data, reading, query, gallery, clusters)
+        run, chosen = self._asked(task, labels, None if given else data, reading, query, gallery, clusters)
         needs = run._needs(chosen, with_targets=False)
         if given:
-            corpus = run._extract([one_row(given, needs, reading)], False, chosen, fusion_only=True)[1]
-            if "error" in (answer := chosen.predict(run.model, corpus)[0]):
-                raise DataError(f"Cannot use the input: {answer['error'].removesuffix('.')}.")
-            return answer
+            return run._answer(given, needs, reading, partial(chosen.predict, run.model), chosen)
         rows = only(run._read(data, chosen, needs, reading, split or "all"), asked_modalities(chosen))
         rows, corpus, _ = run._extract(rows, True, chosen)
         answers = iter(chosen.predict(run.model, corpus))
         return [heading(row) | ({"error": row.complaint} if row.fault else next(answers)) for row in rows]
+
+    def predict_each(self, inputs: Sequence[Mapping[str, Any]], **options: Any) -> list[Answer]:
+        """`predict(**each, **options)` for each input, in one batch. A bad one gets an `error`."""
+        return self.predict(Inputs(inputs), **options)
 
     def embed(
         self,
@@ -204,22 +205,27 @@ class Run:
         given = one_or_the_other(data, image=image, text=text, table=table, video=video, audio=audio)
         beside = ("tags",) * (of == "joint" and self.extractor.gives_tags) + ("video",) * ("audio" in roles)
         needs = Needs(optional=roles, welcome=beside)
-        if given:
-            rows = [one_row(given, needs, reading)]
-        else:
-            rows = self._read(data, self.config.new_task(), needs, reading, split or "all")
         # A model with an encoder for each modality has vectors of any of them, aligned or not.
         if (across := of != "joint") and "modalities" not in self.config.offers:
             require_alignment(self.model)
-        rows, corpus, _ = self._extract(only(rows, roles), shared=not given)
-        vectors = iter(self.model.row_vectors(corpus, across).numpy())
+
+        def vectors_of(corpus: Corpus) -> list[Answer]:
+            return [{"vector": vector} for vector in self.model.row_vectors(corpus, across).numpy()]
+
         if given:
-            return next(vectors)
+            answer = self._answer(given, needs, reading, vectors_of, roles=roles)
+            return answer["vector"] if given.is_sole else answer
+        rows = self._read(data, self.config.new_task(), needs, reading, split or "all")
+        rows, corpus, _ = self._extract(only(rows, roles), shared=True)
+        vectors = iter(vectors_of(corpus))
         return [
-            {"id": row.id}
-            | ({"vector": None, "error": row.complaint} if row.fault else {"vector": next(vectors)})
+            {"id": row.id} | ({"vector": None, "error": row.complaint} if row.fault else next(vectors))
             for row in rows
         ]
+
+    def embed_each(self, inputs: Sequence[Mapping[str, Any]], **options: Any) -> list[Answer]:
+        """The `vector` of each input, in one batch; or its `error`."""
+        return self.embed(Inputs(inputs), **options)
 
     def draw(
         self, image: Any, *, word: str | None = None, task: str | None = None, **inputs: Any
@@ -339,28 +345,43 @@ class Run:
     def _store(self, rows: Sequence[Row], shared: bool) -> Store:
         return Store(self.extractor, shared)
 
+    def _answer(
+        self,
+        given: Inputs,
+        needs: Needs,
+        reading: TableSettings,
+        compute: Callable[[Corpus], Sequence[Answer]],
+        task: Task | None = None,
+        roles: Sequence[str] = (),
+    ) -> Any:
+        needs_no_features = task and self.model.body.runs_own_cnn
+        store = Store(self.extractor.without_backbone() if needs_no_features else self.extractor, False)
+        return given.answer(
+            needs,
+            reading,
+            lambda rows: store.fill(only(rows, roles)),
+            lambda rows: compute(self._corpus(rows, store, task)[0]),
+        )
+
     def _extract(
-        self, rows: Sequence[Row], shared: bool, task: Task | None = None, fusion_only: bool = False
+        self, rows: Sequence[Row], shared: bool, task: Task | None = None
     ) -> tuple[list[Row], Corpus, int]:
         """The rows with the faults that extraction found, the good ones as a corpus, and how many are cut.
 
         An input given on its own is not `shared`: it is not written to the cache.
         """
-        model = self.model
-        if fusion_only and model.body.runs_own_cnn:
-            store = Store(self.extractor.without_backbone(), shared=False)
-        else:
-            store = self._store(rows, shared)
+        _, store = self.model, self._store(rows, shared)  # Damaged weights are told before the long part.
         rows = store.fill(rows)
         if not shared and rows[0].fault:
             raise DataError(f"Cannot use the input: {rows[0].fault}.")
-        corpus = Corpus(
-            leave_out_bad(rows)[0], self.tokenizer, store, not task or task.reads_text_tower
-        ).extracted()
+        return rows, *self._corpus(leave_out_bad(rows)[0], store, task)
+
+    def _corpus(self, rows: Sequence[Row], store: Store, task: Task | None) -> tuple[Corpus, int]:
+        corpus = Corpus(rows, self.tokenizer, store, not task or task.reads_text_tower).extracted()
         if (
             self.extractor.gives_tags
             and any(corpus.digests)
             and not any(map(corpus.tags_of, corpus.own_pairs()))
         ):
             log.warning("This model reads tags, and these photos have none. Give them in a `tags` column.")
-        return rows, corpus, model.report_text_losses(corpus)
+        return corpus, self.model.report_text_losses(corpus)
