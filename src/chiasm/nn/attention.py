@@ -54,6 +54,11 @@ class AttentionPlan:
     def within(cls, lengths: np.ndarray, device: torch.device, causal: bool = False) -> "AttentionPlan":
         return cls.prefix(lengths, np.zeros_like(lengths), device) if causal else cls(lengths, device)
 
+    @property
+    def reach(self) -> np.ndarray:
+        """How many keys each query sees."""
+        return np.repeat(self.keys.lengths, self.queries.lengths) if self._reach is None else self._reach
+
     def only(self, rows: np.ndarray) -> "AttentionPlan":
         """The same attention for just these queries, given in ascending order."""
         lengths = self.queries.lengths

@@ -105,6 +105,9 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
+    # A faster way through its first blocks, for inference: see `nn/int8.py`.
+    shortcut: Callable[[Tensor, AttentionPlan, int], Tensor] | None = None
+
     def __init__(self, shape: StackShape, dropout_rate: float, crossed: bool = False) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(Block(shape, dropout_rate, crossed) for _ in range(shape.layers))
@@ -143,6 +146,8 @@ class Stack(nn.Module):
         self, tokens: Tensor, plan: AttentionPlan, blocks: slice, context: Context | None = None
     ) -> Tensor:
         """[T, W] -> [T and spare rows, W]."""
+        if self.shortcut and not blocks.start and (depth := len(self.blocks[blocks])):
+            return self.shortcut(tokens, plan, depth)
         tokens = round_rows(tokens)
         for block in self.blocks[blocks]:
             tokens = block(tokens, plan, context=context)
