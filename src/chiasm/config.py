@@ -157,13 +157,19 @@ class TrainingSettings(_Group):
 
     task: Annotated[str, BeforeValidator(_as_one_name)] | None = Field(
         None,
-        description="classify, retrieval, vqa, choice, grounding, relation, navigate; or one per table.",
+        description="classify, retrieval, vqa, choice, grounding, relation, generate, navigate; or several.",
     )
     stages: Names | None = Field(
         None, description="Of several tasks, those that train in each equal part of the run: vqa,vqa+choice."
     )
     imitation_share: float = Field(
         0.7, ge=0, le=1, description="navigate: share of the steps before policy gradient joins imitation."
+    )
+    self_critical: float = Field(
+        0.0, ge=0, le=1, description="generate: share of the steps, at the end, that train on CIDEr-D itself."
+    )
+    label_smoothing: float = Field(
+        0.1, ge=0, lt=1, description="generate: share of each word's target that is spread over all words."
     )
     objectives: Names | None = Field(None, description="What to pre-train on. The default is the model's.")
     mask_rate: float = Field(0.15, gt=0, lt=1, description="Share of the words and regions that are hidden.")
@@ -206,11 +212,37 @@ class TrainingSettings(_Group):
     validations: int | None = Field(None, ge=1, description="Times to validate (8; fewer in a short run).")
 
 
-class Settings(HardwareSettings, TrainingSettings, ModelSettings, SplitSettings, TableSettings):
+class DecodingSettings(_Group):
+    """Writing"""
+
+    beams: int | None = Field(None, ge=1, le=64, description="Texts that the search keeps; 1 is greedy (5).")
+    max_tokens: int | None = Field(
+        None, ge=1, description="Most word pieces to write. Default: as in the longest training target."
+    )
+    length_penalty: float | None = Field(
+        None, ge=0, le=4, description="Beams compare by log-chance over their length to this power (1)."
+    )
+    early_stop: bool | None = Field(
+        None, description="End the search once no beam is ahead (the default), or only once none can win."
+    )
+    temperature: float | None = Field(None, ge=0.01, description="Sample at this temperature, as 0.8.")
+    top_p: float | None = Field(
+        None, gt=0, le=1, description="Sample among the likeliest, up to this chance."
+    )
+    sampling_seed: int | None = Field(None, ge=0, description="Makes sampling repeat itself.")
+    require: Names | None = Field(None, description="Words that every text must hold, as zebra,红色.")
+    require_tags: int | None = Field(
+        None, ge=1, le=3, description="How many of a photo's three best tags its text must name."
+    )
+
+
+class Settings(
+    HardwareSettings, DecodingSettings, TrainingSettings, ModelSettings, SplitSettings, TableSettings
+):
     """The settings of `pretrain`, `finetune` and `check`."""
 
 
-GROUPS = (TableSettings, SplitSettings, ModelSettings, TrainingSettings, HardwareSettings)
+GROUPS = (TableSettings, SplitSettings, ModelSettings, TrainingSettings, DecodingSettings, HardwareSettings)
 
 _S = TypeVar("_S", bound=_Group)
 

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from chiasm.models.mentions import with_mentions
 from chiasm.models.sizes import DEFAULT_TEXT_TOKENS, RANDOM_START_POSITIONS, default_learning_rate
 from chiasm.models.space import Space
 from chiasm.nn.blocks import StackShape
+from chiasm.nn.continuation import Continuation
 from chiasm.nn.packing import Tokens
 
 # towers: vectors that can be trained. fusion: layers in which words and photos meet. The others are
@@ -154,6 +156,8 @@ class FusionModel(Model):
     offers = frozenset({"fusion"})
     # On a CPU: as many as keep their activations in its cache, and the most for one photo.
     pairs_at_once: ClassVar[tuple[int, int]] = 64, 256
+    # It reads the next word at a [MASK] in that word's place, as BERT was taught to; not at the word before.
+    writes_by_probe: ClassVar[bool] = True
 
     @property
     def summary_width(self) -> int:
@@ -165,6 +169,17 @@ class FusionModel(Model):
 
     def batch_of(self, corpus: Corpus, pairs: Sequence[Pair]) -> Batch:
         return with_mentions(self.collate(corpus.samples(pairs)), pairs, self.architecture.special.end)
+
+    def prefix_of(self, corpus: Corpus, pairs: Sequence[Pair]) -> Batch:
+        return replace(self.collate_prefix(corpus.samples(pairs)), is_prefix=True)
+
+    def collate_prefix(self, samples: Sequence[Sample]) -> Batch:
+        """Each one's first sentence is empty, being the one to write, and any prompt is its second."""
+        return self.collate(samples)
+
+    @abstractmethod
+    def write(self, words: Tensor, positions: np.ndarray, after: Continuation) -> Tensor:
+        """[T, W] embeddings of words that follow a prefix, at these places from 1 -> their final states."""
 
     @abstractmethod
     def word_table(self, ids: Tensor | None) -> Tensor:

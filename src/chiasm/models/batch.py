@@ -10,6 +10,7 @@ from chiasm.config import MODALITIES
 from chiasm.encoders.corpus import Sample
 from chiasm.encoders.extractor import Regions
 from chiasm.encoders.tokenizer import SpecialIds, frame
+from chiasm.nn.memory import Memory
 from chiasm.nn.packing import owners_of, to_device
 
 
@@ -27,6 +28,7 @@ class Words:
     # [words], where a table is a modality of its own: -1 in the text; in the table, 0 for the marks around
     # it, then 2n + 1 in its nth name and 2n + 2 in that one's value.
     entities: np.ndarray | None = None
+    positions: np.ndarray | None = None  # [words], where they do not simply count up
 
     @property
     def in_table(self) -> np.ndarray:
@@ -79,6 +81,7 @@ class Batch:
     tasks: np.ndarray | None = None  # [B], for a model with task tokens
     clips: Mapping[str, Clips] = field(default_factory=dict)  # by role
     given: np.ndarray | None = None  # [B, 5]: the modalities that each sample has, unlike imputed ones
+    is_prefix: bool = False  # Text will be written after it, which needs the `memory` of its pass.
     fused: bool = True  # If not, only each modality's own vector is wanted.
 
     def reading(self, words: np.ndarray | None = None, visuals: np.ndarray | None = None) -> "Batch":
@@ -110,6 +113,7 @@ class Encoded:
     answers: Tensor | None = None  # [B, W]: the state at the [MASK] that a model adds to a question
     codes: Tensor | None = None  # [regions]: each visual token's entry in a dictionary
     modalities: Modalities | None = None
+    memory: Memory = field(default_factory=dict)
 
     def weighed(self, guesses: Tensor, role: str, lengths: np.ndarray, rows: np.ndarray) -> Tensor:
         """The guesses at these tokens of a modality, times its weight in their samples if it has one."""

@@ -20,6 +20,7 @@ from chiasm.models.live_cnn import LiveCnn
 from chiasm.models.mentions import tie
 from chiasm.nn.attention import AttentionPlan
 from chiasm.nn.blocks import Prelude, Stack, StackShape
+from chiasm.nn.continuation import Continuation
 from chiasm.nn.dropout import dropout
 from chiasm.nn.hardware import full_precision
 from chiasm.nn.packing import Tokens, join, owners_of, positions_of, starts_of, to_device
@@ -132,7 +133,9 @@ class BertBased(FusionModel):
     def embed_words(self, batch: Batch) -> Tokens:
         words = batch.words
         positions, spans = positions_of(words.lengths), words.lengths
-        if batch.causal:
+        if words.positions is not None:
+            positions = words.positions
+        elif batch.causal:
             # Tags must not tell of the text: they count back from the limit, and are read apart.
             owners = owners_of(words.lengths)
             positions += words.segments * (self.architecture.max_text_tokens - words.lengths[owners])
@@ -143,6 +146,19 @@ class BertBased(FusionModel):
             + self.look_up(self.segments, words.segments)
         )
         return Tokens(self.text_layers.over(Tokens(values, spans), batch.causal).values, words.lengths)
+
+    def write(self, words: Tensor, positions: np.ndarray, after: Continuation) -> Tensor:
+        return self.stack.resume(self.embed_written(words, positions, after), after)
+
+    def embed_written(self, words: Tensor, positions: np.ndarray, after: Continuation) -> Tensor:
+        """What `encode` and `fuse` would hand the layers for these words of a first sentence."""
+        values = words + self.look_up(self.positions, positions) + self.segments.weight[0]
+        values = self.text_layers.resume(values, after) + self.added_to_words(after)
+        return dropout(self.embedding_norm(values), self.architecture.dropout * self.training)
+
+    def added_to_words(self, after: Continuation) -> Tensor | float:
+        """By `fuse`, before their norm."""
+        return 0.0
 
     @abstractmethod
     def embed_visuals(self, visuals: Visuals) -> Tensor:

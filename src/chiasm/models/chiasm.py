@@ -28,6 +28,7 @@ from chiasm.models.sizes import tower_defaults
 from chiasm.models.tower_space import TowerSpace
 from chiasm.nn.attention import AttentionPlan
 from chiasm.nn.blocks import Context, Stack, initialise
+from chiasm.nn.continuation import Continuation
 from chiasm.nn.dropout import dropout
 from chiasm.nn.linear import Linear
 from chiasm.nn.packing import Tokens, join, owners_of, positions_of, round_rows, starts_of, to_device
@@ -58,6 +59,7 @@ class Chiasm(FusionModel):
     offers = frozenset({"towers", "fusion"})
     default_objectives = ("contrast", "hard-match", "masked-words")
     pairs_at_once = 256, 4096
+    writes_by_probe = False
 
     space: TowerSpace
 
@@ -124,6 +126,14 @@ class Chiasm(FusionModel):
             text_summaries=summaries,
         )
 
+    def collate_prefix(self, samples: Sequence[Sample]) -> Batch:
+        """With a set of patches for each sample, so that `fuse` keeps them in order."""
+        shape = self.architecture
+        return Batch(
+            collate_words(samples, shape.special, shape.max_text_tokens),
+            collate_visuals([sample.photos for sample in samples], shape.feature_width),
+        )
+
     def encode(self, batch: Batch) -> tuple[Tokens, Tokens]:
         """The words of each sample with its summary token last, and the patches of each set of photos."""
         words, visuals, device = batch.words, batch.visuals, self.device
@@ -165,6 +175,12 @@ class Chiasm(FusionModel):
         patches = batch.read_visuals + 1 + owners_of(batch.visuals.lengths)[batch.read_visuals]
         of_patches = visuals.values.index_select(0, to_device(patches, device))
         return Encoded(batch, states[: len(lengths)], states[len(lengths) :], of_patches)
+
+    def write(self, words: Tensor, positions: np.ndarray, after: Continuation) -> Tensor:
+        values = words + self.positions(to_device(positions, self.device)) + self.segments.weight[0]
+        return self.stack.resume(
+            dropout(self.word_norm(values), self.architecture.dropout * self.training), after
+        )
 
     def _embed_words(self, ids: np.ndarray) -> Tensor:
         return self.words(ids if isinstance(self.words, BorrowedWords) else to_device(ids, self.device))

@@ -18,6 +18,7 @@ from chiasm.models.base import FusionModel, Model
 from chiasm.models.batch import Batch, Encoded
 from chiasm.models.space import Vectors
 from chiasm.nn.hardware import Hardware
+from chiasm.nn.memory import remembering
 
 _GPU_FACTOR = 4  # A GPU takes batches this much larger than a CPU's.
 _VECTORS_AT_ONCE = 64
@@ -66,7 +67,10 @@ class Network(nn.Module):
         return self.body
 
     def forward(self, batch: Batch) -> Encoded:
-        return self.fusion(batch)
+        if not batch.is_prefix:
+            return self.fusion(batch)
+        with remembering() as memory:
+            return replace(self.fusion(batch), memory=memory)
 
     @contextmanager
     def inferring(self) -> Iterator[None]:

@@ -3,21 +3,27 @@
 [CLS] text [SEP] tags [SEP] | linear(appearance, box) -> blocks -> tanh pooler on [CLS]
 """
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
 from chiasm.config import Settings
+from chiasm.encoders.corpus import Sample
 from chiasm.encoders.projection import BoxLinear
 from chiasm.models.base import Architecture, Origin
-from chiasm.models.batch import Batch, Encoded, Visuals
+from chiasm.models.batch import Batch, Encoded, Visuals, Words, collate_words
 from chiasm.models.bert_based import BertBased
 from chiasm.nn.blocks import initialise
-from chiasm.nn.packing import Tokens
+from chiasm.nn.packing import Tokens, positions_of
 
 
 class Options(BaseModel, frozen=True, extra="forbid"):
     region_norm_eps: float | None = 1e-12  # VinVL's recipe. The first release has no such norm.
+    # When it writes, the tags keep to these positions, and the text has those before them.
+    tag_positions: tuple[int, int] = 40, 512
 
 
 class Oscar(BertBased):
@@ -42,6 +48,19 @@ class Oscar(BertBased):
         if origin.weights and not origin.plain:  # Regions enter the layers as BERT's words would.
             self.appearance.bias.copy_(self.positions.weight[0] + self.segments.weight[0])
             self.region_norm.load_state_dict(self.embedding_norm.state_dict())
+
+    def collate_prefix(self, samples: Sequence[Sample]) -> Batch:
+        """[CLS] is the text's first word, which neither the tags nor the regions see."""
+        shape = self.architecture
+        first, end = Options(**shape.options).tag_positions
+        first = min(first, shape.positions // 2)
+        limit = min(shape.max_text_tokens, 2 + min(end, shape.positions) - first)
+        words = collate_words(samples, shape.special, limit)
+        places = positions_of(words.lengths)
+        kept = places != 1  # The empty first sentence's [SEP].
+        positions = np.where(places, first + places - 2, 0)[kept]
+        words = Words(words.ids[kept], words.segments[kept], words.lengths - 1, positions=positions)
+        return Batch(words, self.collate_photos(samples), causal=True)
 
     def embed_visuals(self, visuals: Visuals) -> Tensor:
         return self.appearance_of(visuals) + self.geometry(self.boxes_of(visuals))

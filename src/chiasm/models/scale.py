@@ -30,6 +30,7 @@ from chiasm.models.batch import Batch, Encoded, Modalities, Visuals
 from chiasm.models.bert_based import BertBased
 from chiasm.models.five import collate_clips, collate_text_and_table, with_zeros
 from chiasm.nn.blocks import Prelude, Stack, StackShape, initialise
+from chiasm.nn.continuation import Continuation
 from chiasm.nn.hardware import full_precision
 from chiasm.nn.harmony import harmonise
 from chiasm.nn.packing import Tokens, join, owners_of, positions_of, starts_of, to_device
@@ -214,6 +215,15 @@ class Scale(BertBased):
         clips = dict(zip(CLIP_ROLES, of_clips, strict=True))
         modalities = Modalities(present, vectors, weights, of_tasks.diagonal(0, 1, 2), clips)
         return Encoded(batch, fused.flatten(1), of_words, of_visuals, modalities=modalities)
+
+    def collate_prefix(self, samples: Sequence[Sample]) -> Batch:
+        """Without a word, a sample would skip the text's encoder, and leave it nothing to go on from."""
+        word = (np.array([self.architecture.special.mask]),)
+        return self.collate([s if s.modalities[0] else replace(s, sentences=word) for s in samples])
+
+    def write(self, words: Tensor, positions: np.ndarray, after: Continuation) -> Tensor:
+        slots = self.look_up(self.joint_positions, positions.clip(max=self.options.slots["text"] - 1))
+        return self.joint.resume(super().write(words, positions, after) + slots, after)
 
     def vector(self, batch: Batch, across: bool) -> Tensor:
         """The sum of the joint first states, as published. No loss aligns those `across` modalities."""

@@ -21,6 +21,7 @@ from chiasm.models.batch import Batch, Encoded, Visuals
 from chiasm.models.bert_based import BertBased
 from chiasm.nn.attention import AttentionPlan
 from chiasm.nn.blocks import Block, Stack, StackShape, initialise
+from chiasm.nn.continuation import Continuation
 from chiasm.nn.hardware import full_precision
 from chiasm.nn.packing import Tokens, join, round_rows, starts_of
 
@@ -142,6 +143,15 @@ class Vilbert(BertBased):
             pooled = self.text_pooler(text[:count]).relu(), self.visual_pooler(seen[:count]).relu()
         summary = pooled[0] * pooled[1] if self.options.fusion == "mul" else pooled[0] + pooled[1]
         return Encoded(batch, summary, text[count:], seen[count:])
+
+    def write(self, words: Tensor, positions: np.ndarray, after: Continuation) -> Tensor:
+        """Only the text stream goes on: the regions have read the prompt, and never read these words."""
+        text, done = self.embed_written(words, positions, after), 0
+        for (before, _), connection in zip(self.options.schedule, self.connections, strict=True):
+            assert isinstance(connection, Connection)
+            text, done = self.stack.resume(text, after, done, before), before
+            text = connection.text.resume(text, after, across=True)
+        return self.stack.resume(text, after, done)
 
 
 def _schedule(written: list[str] | None, layers: int) -> list[tuple[int, int]]:

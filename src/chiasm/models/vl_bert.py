@@ -17,6 +17,8 @@ from chiasm.models.base import Architecture, Origin
 from chiasm.models.batch import Batch, Encoded, Visuals
 from chiasm.models.bert_based import BertBased
 from chiasm.nn.blocks import initialise
+from chiasm.nn.continuation import Continuation
+from chiasm.nn.memory import remember
 from chiasm.nn.packing import Tokens, owners_of, starts_of, to_device
 
 _WAVES = 256
@@ -77,12 +79,18 @@ class VlBert(BertBased):
         geometry = self.geometry(box_waves(to_device(visuals.boxes, self.device)))
         return torch.relu(self.appearance_of(visuals, self.hidden_appearance) + self.pick(geometry, visuals))
 
+    def added_to_words(self, after: Continuation) -> Tensor:
+        return after.of_prefix(self.text_look_norm)
+
     def fuse(self, batch: Batch, words: Tokens, visuals: Tokens) -> Encoded:
         whole_images = np.where(visuals.lengths > 0, starts_of(visuals.lengths), len(visuals.values))
         looks_at = whole_images[owners_of(words.lengths)]
         looks_at[batch.mentions[:, 0]] = batch.mentions[:, 1]  # A word that names a region looks at that.
         looks = self.text_look_norm(torch.cat([visuals.values, self.no_photo[None]]))
         text = words.values + looks.index_select(0, to_device(looks_at, self.device))
+        if batch.is_prefix:
+            wholes = Tokens(looks[to_device(whole_images, self.device)], np.ones_like(whole_images))
+            remember(self.text_look_norm, wholes.values, wholes)
 
         # After a text that is still being written, its length would tell where it ends.
         after = (

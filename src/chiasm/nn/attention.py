@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from chiasm.nn.dropout import dropout
 from chiasm.nn.layout import Layout
 from chiasm.nn.linear import Linear, linear
+from chiasm.nn.memory import remember
 from chiasm.nn.packing import owners_of, positions_of, to_device
 
 # Lengths are rounded up to these, and equal ones form a group. A CPU wants whole vectors and
@@ -96,21 +97,29 @@ class Attention(nn.Module):
         """[Tq, W] -> [Tq, W]. Keys and values come from `context` if it is given, by a `partner`'s weights
         if that is."""
         if context is None:
-            grouped = plan.keys.spread(self.qkv(tokens), 3, self.heads)
+            projected = self.qkv(tokens)
+            grouped, read = (
+                plan.keys.spread(projected, 3, self.heads),
+                projected[:, projected.shape[1] // 3 :],
+            )
         else:
-            of_queries, of_keys = self._split()
-            if partner:
-                of_keys = partner._split()[1]
-            queries = plan.queries.spread(linear(tokens, *of_queries), 1, self.heads)
-            keys_values = plan.keys.spread(linear(context, *of_keys), 2, self.heads)
+            queries = plan.queries.spread(self.queries(tokens), 1, self.heads)
+            read = linear(context, *(partner or self)._split()[1])
+            keys_values = plan.keys.spread(read, 2, self.heads)
             grouped = [query + key_value for query, key_value in zip(queries, keys_values, strict=True)]
-        attend = attend_by_products if tokens.device.type == "cpu" else attend_fused
-        rate = self.dropout_rate if self.training else 0.0
+        remember(self, read, plan.keys)
         mixed = [
-            attend(query, key, value, bias, rate)
+            self.mix(query, key, value, bias)
             for (query, key, value), bias in zip(grouped, plan.biases(grouped[0][0].dtype), strict=True)
         ]
         return self.out(plan.queries.pack(mixed, len(tokens)))
+
+    def queries(self, tokens: Tensor) -> Tensor:
+        return linear(tokens, *self._split()[0])
+
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+        attend = attend_by_products if query.device.type == "cpu" else attend_fused
+        return attend(query, key, value, bias, self.dropout_rate if self.training else 0.0)
 
     def _split(self) -> list[tuple[Tensor, Tensor]]:
         """The weight and bias of the queries, and those of the keys and values."""

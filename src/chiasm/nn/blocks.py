@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from chiasm.nn.attention import Attention, AttentionPlan
+from chiasm.nn.continuation import Continuation
 from chiasm.nn.dropout import dropout
 from chiasm.nn.linear import Linear
 from chiasm.nn.packing import Tokens, round_rows, to_device
@@ -91,6 +92,16 @@ class Block(nn.Module):
         update = self.attention(queries, plan, seen, partner.attention)
         return self._feed_forward(self._after(tokens, update, self.attention_norm))
 
+    def resume(self, tokens: Tensor, after: Continuation, across: bool = False) -> Tensor:
+        """`forward`, or `across`, for tokens that follow a prefix that this block has seen."""
+        attend = after.read if across else after.attend
+        update = attend(self.attention, self._before(tokens, self.attention_norm))
+        tokens = self._after(tokens, update, self.attention_norm)
+        if hasattr(self, "cross_attention"):
+            update = after.read(self.cross_attention, self._before(tokens, self.cross_norm))
+            tokens = self._after(tokens, update, self.cross_norm)
+        return self._feed_forward(tokens)
+
     def _feed_forward(self, tokens: Tensor) -> Tensor:
         inner = self.expand(self._before(tokens, self.feed_forward_norm))
         update = self.contract(inner, ACTIVATIONS[self.shape.activation])
@@ -137,6 +148,12 @@ class Stack(nn.Module):
             return tokens
         plan = AttentionPlan.within(tokens.lengths[tokens.lengths > 0], tokens.values.device, causal)
         return Tokens(self(tokens.values.float(), plan), tokens.lengths)
+
+    def resume(self, tokens: Tensor, after: Continuation, start: int = 0, stop: int | None = None) -> Tensor:
+        """[T, W] -> [T, W], for tokens that follow a prefix. Without a `stop`, these are final states."""
+        for block in list(self.blocks)[start:stop]:
+            tokens = cast(Block, block).resume(tokens, after)
+        return self.final_norm(tokens) if stop is None else tokens
 
     def below(self, tokens: Tensor, plan: AttentionPlan, top: int) -> Tensor:
         """[T, W] through all but the `top` blocks."""
