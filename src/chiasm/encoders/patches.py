@@ -82,9 +82,7 @@ class TowerExtractor(Extractor):
     def extract(self, prepared: Sequence[np.ndarray]) -> list[Regions]:
         patch, top = self.config.shape.pixels.patch, self.config.unfrozen
         rows, columns = (side // patch for side in prepared[0].shape[:2])
-        pixels = torch.from_numpy(np.stack(prepared))[:, : rows * patch, : columns * patch]
-        # [B, rows * patch, columns * patch, 3] -> [B, rows * columns, patch * patch * 3]
-        patches = pixels.reshape(-1, rows, patch, columns, patch, 3).transpose(2, 3).flatten(3).flatten(1, 2)
+        patches = cut_patches(torch.from_numpy(np.stack(prepared)), patch)
         features, vectors = patches, torch.empty(len(prepared), 0)
         if top is not None:
             with self.hardware.autocast():
@@ -190,6 +188,13 @@ def _flexible_size(size: tuple[int, int], rules: PixelRules) -> tuple[int, int]:
     grids += [(-(-rows * width // height), rows) for rows in range(1, most + 1)]
     columns, rows = max((grid for grid in grids if math.prod(grid) <= most), key=math.prod)
     return columns * rules.patch, rows * rules.patch
+
+
+def cut_patches(pixels: Tensor, patch: int) -> Tensor:
+    """[B, height, width, 3] -> [B, rows * columns, patch * patch * 3]. What fills no patch is dropped."""
+    rows, columns = (side // patch for side in pixels.shape[1:3])
+    pixels = pixels[:, : rows * patch, : columns * patch]
+    return pixels.reshape(-1, rows, patch, columns, patch, 3).transpose(2, 3).flatten(3).flatten(1, 2)
 
 
 def cell_boxes(rows: int, columns: int, with_whole: bool) -> np.ndarray:

@@ -48,7 +48,7 @@ class StandardisedLinear(Linear):
     def forward(self, features: Tensor) -> Tensor:  # type: ignore[override]
         rows = round_rows(features).to(product_dtype(features.device), copy=True)
         rows.sub_(self.mean.to(rows.dtype)).mul_(self.scale.to(rows.dtype))
-        return super().forward(dropout(rows, self.dropout_rate * self.training))[: len(features)]
+        return super().forward(dropout(rows, self.dropout_rate * self.training))[: features.shape[0]]
 
 
 class BoxLinear(nn.Linear):

@@ -75,18 +75,22 @@ class PatchEmbedding(nn.Module):
         self.norm = nn.LayerNorm(width, shape.vision.norm_eps) if clip else nn.Identity()
 
     def forward(self, patches: Tensor, grid: tuple[int, int] | None = None) -> Tokens:
+        tokens = self.by_photo(patches, grid)
+        return Tokens(tokens.flatten(0, 1), np.full(len(tokens), tokens.shape[1]))
+
+    def by_photo(self, patches: Tensor, grid: tuple[int, int] | None = None) -> Tensor:
         """[B, patches, patch * patch * 3] from 0 to 255, the channels last, in a grid of rows x columns."""
         mean, std = (255 * torch.tensor(v, device=patches.device) for v in (self.rules.mean, self.rules.std))
         repeats = self.rules.patch**2
         pixels = (patches.flatten(0, 1) - mean.repeat(repeats)) / std.repeat(repeats)
         tokens = self.patches(pixels).unflatten(0, patches.shape[:2]).float()  # [B, patches, W]
         if self.class_token is not None:
-            tokens = torch.cat([self.class_token.expand(len(tokens), 1, -1), tokens], 1)
+            tokens = torch.cat([self.class_token.expand(tokens.shape[0], 1, -1), tokens], 1)
         positions = self.positions.weight
         if grid not in (None, (self.side, self.side)):
             square = positions.T.reshape(1, -1, self.side, self.side)
             positions = F.interpolate(square, grid, mode="bilinear", antialias=True).flatten(2)[0].T
-        return Tokens(self.norm(tokens + positions).flatten(0, 1), np.full(len(tokens), tokens.shape[1]))
+        return self.norm(tokens + positions)
 
 
 class WordEmbedding(nn.Module):
@@ -115,9 +119,11 @@ class AttentionPool(nn.Module):
         self.contract = Linear(shape.inner_width, shape.width)
 
     def forward(self, patches: Tokens) -> Tensor:
+        return self.pool(*padded(patches))
+
+    def pool(self, tokens: Tensor, present: Tensor) -> Tensor:  # [B, N, W], [B, N]
         """With one fixed query, the key and value maps can be applied to it and to the pooled patches
         instead of to every patch, for a twentieth of the arithmetic."""
-        tokens, present = padded(patches)  # [B, N, W], [B, N]
         to_query, to_key, to_value = self.attention.qkv.weight.unflatten(0, (3, self.attention.heads, -1))
         query_bias, _, value_bias = self.attention.qkv.bias.view(3, *to_query.shape[:2])
         with full_precision(tokens):

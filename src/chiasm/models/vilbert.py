@@ -5,6 +5,7 @@ words   -> text layers -> [ co-attention -> text layer   ] x n -> ReLU pooler -+
 regions ----------------> [ co-attention -> visual layer ] x n -> ReLU pooler -+
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal
 
@@ -124,7 +125,22 @@ class Vilbert(BertBased):
         # Words would read their own future back from regions that had seen more than the first token.
         reach = np.ones(len(visuals.values), np.int64) if batch.causal else None
         listening = AttentionPlan(words.lengths, device, visuals.lengths, reach)
-        text, seen, done = round_rows(words.values), round_rows(visuals.values), (0, 0)
+        text, seen, done = self.co_attend(
+            words.values, visuals.values, (of_text, of_visuals, looking, listening)
+        )
+
+        count, first_words = len(words.lengths), word_rows[starts_of(batch.words.lengths)]
+        text = self.stack(text, of_text, np.r_[first_words, word_rows[batch.read_words]], start=done[0])
+        wanted = np.r_[starts_of(visuals.lengths), visual_rows[batch.read_visuals]]
+        seen = self.visual_stack(seen, of_visuals, wanted, start=done[1])
+        return Encoded(batch, self.summarise(text[:count], seen[:count]), text[count:], seen[count:])
+
+    def co_attend(
+        self, text: Tensor, seen: Tensor, plans: Sequence[AttentionPlan]
+    ) -> tuple[Tensor, Tensor, tuple[int, int]]:
+        """Both streams after the last connection, and how many of their own layers they have passed."""
+        of_text, of_visuals, looking, listening = plans
+        text, seen, done = round_rows(text), round_rows(seen), (0, 0)
         for before, connection in zip(self.options.schedule, self.connections, strict=True):
             assert isinstance(connection, Connection)
             text = self.stack.through(text, of_text, slice(done[0], before[0]))
@@ -134,15 +150,12 @@ class Vilbert(BertBased):
                 connection.visual.across(seen, listening, connection.text, text),
                 before,
             )
+        return text, seen, done
 
-        count, first_words = len(words.lengths), word_rows[starts_of(batch.words.lengths)]
-        text = self.stack(text, of_text, np.r_[first_words, word_rows[batch.read_words]], start=done[0])
-        wanted = np.r_[starts_of(visuals.lengths), visual_rows[batch.read_visuals]]
-        seen = self.visual_stack(seen, of_visuals, wanted, start=done[1])
-        with full_precision(text):
-            pooled = self.text_pooler(text[:count]).relu(), self.visual_pooler(seen[:count]).relu()
-        summary = pooled[0] * pooled[1] if self.options.fusion == "mul" else pooled[0] + pooled[1]
-        return Encoded(batch, summary, text[count:], seen[count:])
+    def summarise(self, first_word: Tensor, first_region: Tensor) -> Tensor:
+        with full_precision(first_word):
+            pooled = self.text_pooler(first_word).relu(), self.visual_pooler(first_region).relu()
+        return pooled[0] * pooled[1] if self.options.fusion == "mul" else pooled[0] + pooled[1]
 
     def write(self, words: Tensor, positions: np.ndarray, after: Continuation) -> Tensor:
         """Only the text stream goes on: the regions have read the prompt, and never read these words."""

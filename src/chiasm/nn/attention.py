@@ -112,7 +112,7 @@ class Attention(nn.Module):
             self.mix(query, key, value, bias)
             for (query, key, value), bias in zip(grouped, plan.biases(grouped[0][0].dtype), strict=True)
         ]
-        return self.out(plan.queries.pack(mixed, len(tokens)))
+        return self.out(plan.queries.pack(mixed, tokens.shape[0]))
 
     def queries(self, tokens: Tensor) -> Tensor:
         return linear(tokens, *self._split()[0])

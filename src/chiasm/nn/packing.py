@@ -31,15 +31,15 @@ def round_rows(values: Tensor) -> Tensor:
 
     On a CPU each new shape of a bf16 product compiles kernels, and a ragged one compiles more of them.
     """
-    if values.device.type != "cpu":
+    if values.device.type != "cpu" or torch.compiler.is_exporting():
         return values
     step = 32 if len(values) > 256 else 8
     return F.pad(values, (0, 0, 0, spare)) if (spare := -len(values) % step) else values
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     # Only CUDA stages pageable memory before it returns; elsewhere the array could be freed mid-copy.
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+    return torch.as_tensor(array).to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass(frozen=True)

@@ -170,12 +170,20 @@ class Classify(Task):
         self, network: Network, corpus: Corpus, vectors: Vectors | None, hidden: Hidden = ()
     ) -> Tensor:
         blend = network.blend
-        logits = (self._lift_in_logits(network) + float(blend.shift)).repeat(len(corpus), 1)
+        logits = self.offsets(network).repeat(len(corpus), 1)
         if vectors:
             logits += float(blend.towers) * _by_towers(network, vectors.without([hidden] * len(corpus)))
         if blend.fusion:
             logits += float(blend.fusion) * _by_fusion(network, corpus, hidden)
         return logits
+
+    def offsets(self, network: Network) -> Tensor:
+        """[classes]: what the blend adds to the branches' weighed logits."""
+        return self._lift_in_logits(network) + float(network.blend.shift)
+
+    def thresholds(self, network: Network) -> Tensor:
+        """[classes]: the logit past which each of several labels is chosen."""
+        return -self._lift(float(network.blend.balance))
 
     def _lift(self, balance: float) -> Tensor:
         """[classes] to add to the logits, more for rare ones (Menon et al., 2021, arXiv:2007.07314)."""
@@ -194,7 +202,7 @@ class Classify(Task):
         if not self.labels.several:
             return np.arange(logits.shape[1]) == chances.argmax(1)[:, None], chances.max(1)
         # Here the lift lowers a rare label's threshold, and leaves its chance as it is.
-        chosen = (logits + self._lift(float(network.blend.balance)) > 0).numpy()
+        chosen = (logits > self.thresholds(network)).numpy()
         return chosen, np.where(chosen, chances, 1 - chances).prod(1)
 
     def _scores(self, network: Network, logits: Tensor, rows: Sequence[Row]) -> Scores:
