@@ -1,5 +1,6 @@
 """Each importer reads its real sample, where there is one, and files made in the documented layout."""
 
+import gzip
 import json
 import pickle
 import subprocess
@@ -168,6 +169,50 @@ def test_caption_samples(imported, samples):
     has(rows["397133#0"], text="A man is in a kitchen making pizzas.", image_id="397133", split="val")
     assert len(rows) == 60 and not any("\n" in row["text"] for row in rows.values())
     has(imported("coco", samples / "nocaps")["0#0"], text="A baby is standing in front of a house.")
+
+
+def test_nocaps(imported, tmp_path):
+    photo = {"id": 0, "file_name": "00ab.jpg", "domain": "out-domain"}
+    captions = [{"image_id": 0, "caption": text} for text in ("A tuba.", "A horn.")]
+    put(tmp_path / "nocaps_val_4500_captions.json", {"images": [photo], "annotations": captions})
+    put(tmp_path / "nocaps_test_image_info.json", {"images": [{"id": 1, "file_name": "00cd.jpg"}]})
+    put(tmp_path / "validation/00ab.jpg"), put(tmp_path / "captions_val2014.json")
+    rows = imported("nocaps")
+    assert list(rows) == ["1#0", "0#0", "0#1"]
+    has(rows["0#1"], text="A horn.", image="validation/00ab.jpg", domain="out-domain", split="val")
+    has(rows["1#0"], text=None, image="test/00cd.jpg", split="test")
+
+
+def test_multi30k_sample(imported, samples):
+    rows = imported("multi30k", samples / "multi30k")
+    assert counts(rows) == {"val": 40, "test": 40}
+    row = rows["test_2017_mscoco-1"]
+    has(row, text="I cannot see where the green arrow is pointing.", subset="test_2017_mscoco", cs=None)
+    assert row["target"] == row["de"] and row["de"].startswith("Ich kann") and row["fr"].startswith("Je ne")
+    assert row["image"].endswith("/train2014/COCO_train2014_000000117071.jpg")
+    rows = imported("multi30k", samples / "multi30k/task1/raw/val.fr.gz")
+    assert counts(rows) == {"val": 40} and all(row["target"] == row["fr"] for row in rows.values())
+
+
+def test_multi30k_keeps_its_lines_aligned(imported, tmp_path):
+    task = tmp_path / "data/task1"
+    put(task / "image_splits/train.txt", "1.jpg\r\n2.jpg\r\n3.jpg\r\n")
+    put(task / "raw/train.en", "one\u2028dog\n\nthree\n\n")
+    put(task / "raw/train.de.gz", gzip.compress("ein\tHund\n@@\nBär".encode()))
+    put(tmp_path / "images/3_0af.jpg")
+    rows = imported("multi30k")
+    said = [(row.get("text"), row["target"]) for row in rows.values()]
+    assert said == [("one dog", "ein Hund"), (None, "@@"), ("three", "Bär")]
+    has(rows["train-3"], image="images/3_0af.jpg", subset=None)
+
+
+def test_multi30ks_descriptions_are_captions(imported, tmp_path):
+    put(tmp_path / "task2/image_splits/test_2016_images.txt", "7.jpg")
+    for name in "1.de", "2.de", "1.en", "2.en":
+        put(tmp_path / f"task2/raw/test_2016.{name}", name)
+    rows = imported("multi30k", tmp_path / "task2")
+    assert list(rows) == ["7#0", "7#1"]
+    has(rows["7#1"], text="2.de", en="2.en", target=None, split="test")
 
 
 def test_karpathy_takes_cocos_folder_from_the_record(imported, tmp_path):
@@ -405,6 +450,13 @@ def test_a_list_of_urls_points_to_img2dataset(imported, samples):
         ("vqa", "coco/vqa", {"train": 2148}, "25006", {"text": "What is the giraffe standing behind?"}),
         ("okvqa", "coco/okvqa", {"test": 124}, "89815", {"answers": ["rough"] * 10}),
         ("visdial", "coco/visdial", {"train": 4120}, "94-1", {"target": "yellow", "choices": None}),
+        (
+            "multi30k",
+            "multi30k/task1/raw/val.de.gz",
+            {"val": 233},
+            "val-2",
+            {"target": "Ein brauner Hund rennt dem schwarzen Hund hinterher."},
+        ),
         ("coco", "coco/annotations", {"val": 330}, "16228#0", {"image_id": "16228"}),
         ("karpathy", "coco/annotations", {"test": 210}, "1146#0", {"image_id": "1146"}),
         ("coco", "coco_original", {"train": 270, "val": 230}, "493652#0", {"split": "train"}),
@@ -421,7 +473,7 @@ def test_a_list_of_urls_points_to_img2dataset(imported, samples):
     ],
 )
 def test_real_copies_find_all_their_photos(imported, shared, messages, format, source, splits, id, cells):
-    images = shared / "data/flickr8k/images" if format == "snli-ve" else None
+    images = shared / "data/flickr8k/images" if format in ("snli-ve", "multi30k") else None
     rows = imported(format, shared / "data" / source, images)
     has(rows[id], **cells)
     assert counts(rows) == splits and not any("absent" in line for line in messages)
@@ -498,6 +550,9 @@ DIALOG = {"image_id": 1, "caption": "", "dialog": [{"question": -1}]}
         ),
         ("sbu", {"00000.tar": ""}, "unpack it"),
         ("sbu", {"00000.parquet": "half"}, "00000.parquet: "),
+        ("multi30k", {"raw/val.de": "a"}, "val.txt: No such file"),
+        ("multi30k", {"raw/val.de": "a", "image_splits/val.txt": "1.jpg\n2.jpg"}, "val.de has 1 lines"),
+        ("multi30k", {"raw/val.de.gz": gzip.compress(b"a")[:-9], "image_splits/val.txt": "1.jpg"}, "de.gz: "),
         ("r2r", {"R2R_train.json": []}, "holds no r2r examples"),
     ],
 )

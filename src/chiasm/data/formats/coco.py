@@ -1,22 +1,17 @@
-"""COCO captions (Chen et al., 2015), and nocaps, which has their layout."""
+"""COCO captions (Chen et al., 2015), and nocaps (Agrawal et al., 2019), which has their layout."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from pydantic import Field
 
-from chiasm.data.formats.finding import CocoPhotos, annotation_files, refuse_several
+from chiasm.data.formats.finding import CocoPhotos, Photos, annotation_files, refuse_several
 from chiasm.data.formats.reading import Record, Row, blaming, load, pick, tidy
 from chiasm.data.formats.subsets import split_columns, subset_of
 
-_PATTERNS = (
-    "captions_train20??.json",
-    "captions_val20??.json",
-    "image_info_test201[47].json",
-    "nocaps_val_*captions.json",
-    "nocaps_test_image_info.json",
-)
+_NOCAPS_PATTERNS = ("nocaps_val_*captions.json", "nocaps_test_image_info.json")
+_PATTERNS = ("captions_train20??.json", "captions_val20??.json", "image_info_test201[47].json")
 
 
 class _Image(Record):
@@ -36,8 +31,18 @@ class _Captions(Record):
 
 
 def read(source: Path, images: Path | None) -> Iterator[Row]:
-    files, photos = annotation_files(source, *_PATTERNS), CocoPhotos(source, images)
+    files, photos = annotation_files(source, *_PATTERNS, *_NOCAPS_PATTERNS), CocoPhotos(source, images)
     refuse_several(source, files, _year)  # Most of val2014 is in train2017.
+    return _rows(files, lambda name, subset, file: photos.named(name, subset + _year(file)))
+
+
+def read_nocaps(source: Path, images: Path | None) -> Iterator[Row]:
+    files, photos = annotation_files(source, *_NOCAPS_PATTERNS), Photos(source, images)
+    # The second folder is Open Images' own.
+    return _rows(files, lambda name, subset, _: photos.find(name, subset, "validation"))
+
+
+def _rows(files: list[Path], find: Callable[[str, str, Path], Path]) -> Iterator[Row]:
     for file in files:
         content, subset = load(file, _Captions), subset_of(file)
         texts: dict[str, list[str]] = {image.id: [] for image in content.images}
@@ -45,7 +50,7 @@ def read(source: Path, images: Path | None) -> Iterator[Row]:
             with blaming(file, f"annotations[{number}]"):
                 pick(texts, each.image_id, "image").append(each.caption)
         for image in content.images:
-            photo = photos.named(image.file_name, subset + _year(file))
+            photo = find(image.file_name, subset, file)
             for row in caption_rows(image.id, photo, texts[image.id]):
                 yield row | {"domain": image.domain} | split_columns(subset)
 

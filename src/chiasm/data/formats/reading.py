@@ -43,7 +43,7 @@ def blaming(file: object, record: str = "") -> Iterator[None]:
         raise DataError(f"{place}: {cause[0].lower()}{cause[1:]}.") from None
     except OSError as error:
         raise DataError(f"Cannot read {place}: {error.strerror or first_line(error)}.") from None
-    except (ValueError, SyntaxError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, SyntaxError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{place}: {first_line(error).rstrip('.')}.") from None
 
 
