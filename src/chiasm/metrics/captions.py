@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, zip_longest
 from statistics import fmean
 from typing import NamedTuple
 
@@ -32,15 +32,26 @@ def translation_scores(candidates: Sequence[str], references: Sequence[Sequence[
     """sacreBLEU's corpus BLEU and chrF, for which case and punctuation count."""
     from sacrebleu import BLEU, CHRF
 
-    # It takes one stream for each reference, with None where an item has fewer.
-    most = max(map(len, references))
-    streams: list = [[texts[k] if k < len(texts) else None for texts in references] for k in range(most)]
+    streams = _streams(references)
     is_chinese = 2 * sum(bool(UNSPACED.search(texts[0])) for texts in references) > len(references)
     bleu = BLEU(tokenize="zh" if is_chinese else "13a", force=True)
     return {
         "sacrebleu": bleu.corpus_score(candidates, streams).score,
         "chrf": CHRF().corpus_score(candidates, streams).score,
     }
+
+
+def tokenised_bleu(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """Of texts that come tokenised, with no smoothing, as Moses computes it."""
+    from sacrebleu import BLEU
+
+    bleu = BLEU(tokenize="none", smooth_method="none", force=True)
+    return bleu.corpus_score(candidates, _streams(references)).score
+
+
+def _streams(references: Sequence[Sequence[str]]) -> list:
+    """sacreBLEU takes every item's first reference, then every second, with None where there is none."""
+    return list(zip_longest(*references))
 
 
 class _Vector(NamedTuple):

@@ -6,21 +6,39 @@ from pathlib import Path
 from chiasm.config import PathLike
 from chiasm.data.formats.reading import blaming
 from chiasm.errors import SettingsError, suggest
-from chiasm.scoring import gqa, grounding, m5product, nlvr, r2r, snli_ve, vcr, visdial, vqa, vrd
+from chiasm.scoring import (
+    captions,
+    gqa,
+    grounding,
+    m5product,
+    multi30k,
+    nlvr,
+    r2r,
+    snli_ve,
+    vcr,
+    visdial,
+    vqa,
+    vrd,
+)
 
 # (predictions, references) -> scores
 Scorer = Callable[[Path, Path], dict[str, float]]
 
 BENCHMARKS: dict[str, Scorer] = {
+    "captions": captions.score,
     "flickr30k-entities": grounding.score_entities,
     "gqa": gqa.score,
     "m5product": m5product.score,
+    "meteor": captions.score_meteor,
+    "multi30k": multi30k.score,
     "nlvr": nlvr.score_nlvr,
     "nlvr2": nlvr.score_nlvr2,
+    "nocaps": captions.score_nocaps,
     "okvqa": vqa.score,
     "r2r": r2r.score,
     "refcoco": grounding.score_refcoco,
     "snli-ve": snli_ve.score,
+    "spice": captions.score_spice,
     "vcr": vcr.score,
     "visdial": visdial.score,
     "vqa": vqa.score,

@@ -35,6 +35,7 @@ class _Format:
     ids: str  # A pattern. No CSV's allows a comma, a quote or the start of a formula.
     answers: Callable[[_Row], bool]  # Does a row hold this benchmark's kind of answer?
     text: Callable[[_Rows], str]
+    has_other_tasks: bool = False  # Then another kind of answer is no surprise.
 
 
 def write_predictions(path: Path, predictions: Sequence[Mapping[str, Any]]) -> str | None:
@@ -42,7 +43,10 @@ def write_predictions(path: Path, predictions: Sequence[Mapping[str, Any]]) -> s
     name = _benchmark(predictions)
     if name and (format := _FORMATS.get(name)):
         if not all("error" in row or format.answers(row) for row in predictions):
-            log.warning(f"Writing plain rows: this run does not give the kind of answer that {name} takes.")
+            if not format.has_other_tasks:
+                log.warning(
+                    f"Writing plain rows: this run does not give the kind of answer that {name} takes."
+                )
         elif path.suffix.lower() != format.suffix:
             log.info(f"Writing plain rows. A name that ends in {format.suffix} gives the {name} submission.")
         else:
@@ -103,6 +107,15 @@ def _has(key: str) -> Callable[[_Row], bool]:
     return lambda row: row.get(key) is not None
 
 
+def _answer(row: _Row) -> str | None:
+    """Chosen from a list, or generated."""
+    return row.get("answer", row.get("output"))
+
+
+def _is_answered(row: _Row) -> bool:
+    return _answer(row) is not None
+
+
 def _is_verdict(row: _Row) -> bool:
     return str(row.get("label")).lower() in ("true", "false")
 
@@ -135,21 +148,43 @@ def _vcr(rows: _Rows) -> str:
     return "".join(",".join(cells) + "\n" for cells in lines)
 
 
+def _captions(rows: _Rows) -> str:
+    """One for each photo, though it has a row for each of its references."""
+    first: dict[str, _Row] = {}
+    for row in rows:
+        if first.setdefault(_photo(row), row)["output"] != row["output"]:
+            raise _Unfit(repr(row["id"]), "another row of its photo has another caption")
+    return _json_list(_caption)(list(first.values()))
+
+
+def _photo(row: _Row) -> str:
+    return row["id"].rpartition("#")[0]
+
+
+def _caption(row: _Row) -> _Row:
+    photo = _photo(row)  # Flickr8k's are not numbers.
+    return {"image_id": int(photo) if re.fullmatch(_INTEGER, photo) else photo, "caption": row["output"]}
+
+
+_CAPTIONS = _Format(".json", r".+#\d+", _has("output"), _captions, has_other_tasks=True)
 _VQA = _Format(
     ".json",
     _INTEGER,
-    _has("answer"),
-    _json_list(lambda row: {"question_id": int(row["id"]), "answer": row["answer"]}),
+    _is_answered,
+    _json_list(lambda row: {"question_id": int(row["id"]), "answer": _answer(row)}),
 )
 _FORMATS = {
+    "coco": _CAPTIONS,
     "gqa": _Format(
         ".json",
         ".+",
-        _has("answer"),
-        _json_list(lambda row: {"questionId": row["id"], "prediction": row["answer"]}),
+        _is_answered,
+        _json_list(lambda row: {"questionId": row["id"], "prediction": _answer(row)}),
     ),
+    "karpathy": _CAPTIONS,
     "nlvr": _Format(".csv", r"\w+(-\d+){3}\.png", _is_verdict, _verdicts(str.lower)),
     "nlvr2": _Format(".csv", r"\w+(-\d+){3}", _is_verdict, _verdicts(str.capitalize)),
+    "nocaps": _CAPTIONS,
     "okvqa": _VQA,
     "r2r": _Format(
         ".json",
