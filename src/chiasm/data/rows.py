@@ -48,13 +48,9 @@ def read_rows(
     if group_by and column_key(group_by) not in table.columns:
         raise columns.missing_column(table, group_by, "--group-by")
     digest = _digest_of(settings)
-    questions = QuestionReader(table.folder, settings.separator, digest)
-    rows = [
-        _to_row(number, record, table, sources, needs, questions, group_by)
-        for number, record in enumerate(table.records, 1)
-    ]
-    rows = _with_digests(narrow(_without_unscored(rows)), "pictures", digest)
-    rows = _with_digests(rows, "clips", media.digest)
+    rows = rows_of(table, sources, needs, QuestionReader(table.folder, settings.separator, digest), group_by)
+    rows = with_digests(narrow(_without_unscored(rows)), "pictures", digest)
+    rows = with_digests(rows, "clips", media.digest)
     if needs.sizes or "boxes" in sources:
         rows = _with_sizes(rows, settings, always=needs.sizes)
     if settings.facts and needs.facts:
@@ -62,6 +58,20 @@ def read_rows(
     read = {key for source in sources.values() for key in source.keys} | {column_key(group_by or "")}
     unread = [name for key, name in table.columns.items() if key not in read]
     return Rows(table.name, {role: source.written for role, source in sources.items()}, unread, rows)
+
+
+def rows_of(
+    table: Table,
+    sources: Mapping[str, Source],
+    needs: Needs,
+    questions: QuestionReader,
+    group_by: str | None = None,
+) -> list[Row]:
+    """One for each record, with its files still unread."""
+    return [
+        _to_row(number, record, table, sources, needs, questions, group_by)
+        for number, record in enumerate(table.records, 1)
+    ]
 
 
 def read_labels(data: Data, settings: TableSettings) -> list[tuple[str, ...]]:
@@ -229,7 +239,7 @@ def _digest_of(settings: TableSettings) -> Callable[[Photo], str]:
     return of_name
 
 
-def _with_digests(rows: list[Row], files: str, digest: Callable[[Any], str]) -> list[Row]:
+def with_digests(rows: list[Row], files: str, digest: Callable[[Any], str]) -> list[Row]:
     """Read each of the examples' distinct `files` once. Hashing releases the interpreter lock."""
 
     def key(source: object) -> object:
