@@ -1,0 +1,107 @@
+"""Which model made an index. It is known by its content, so it may move but not change."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from chiasm.config import PathLike
+from chiasm.errors import RunError
+
+if TYPE_CHECKING:
+    from chiasm.runs.run import Run
+
+_AFRESH = "`chiasm index DATA --out INDEX --model MODEL --overwrite` embeds the items again."
+
+
+class Pin(BaseModel, frozen=True, extra="forbid"):
+    name: str  # a hub id, or `folder`
+    folder: str  # where its files lay
+    beside: str  # the same from the index, for when the two move together
+    digest: str
+    stamps: dict[str, str]  # of the files behind the digest
+
+    def is_untouched(self) -> bool:
+        return all(stamp(Path(self.folder, name)) == old for name, old in self.stamps.items())
+
+    def is_named(self, model: "Run | PathLike | None") -> bool:
+        """Whether `model` asks for no other than this one, as far as can be told without opening it."""
+        if not isinstance(model, str | os.PathLike):
+            return model is None
+        return os.fspath(model) == self.name or Path(model).expanduser().resolve() == Path(self.folder)
+
+
+def stamp(path: Path) -> str:
+    """It changes when the file does. Unlike the time of modification, that of change cannot be set back."""
+    try:
+        found = path.stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
+
+def open_model(model: "Run | PathLike | None", hardware: dict[str, Any]) -> "Run":
+    """By default the default model's towers, zero-shot."""
+    from chiasm.models.sizes import TOWERS_PRESETS
+    from chiasm.runs.run import Run
+    from chiasm.runs.verbs import load
+
+    if isinstance(model, Run):
+        return load(model.path, **hardware) if hardware else model
+    return load(model or TOWERS_PRESETS["small"].towers, **hardware)
+
+
+def pin_of(run: "Run", index: Path) -> Pin:
+    from chiasm.encoders import hub
+    from chiasm.encoders.extractor import digest_files
+    from chiasm.runs.zero_shot import ZeroShot
+
+    if isinstance(run, ZeroShot):
+        folder, digest = run.extractor.folder, run.extractor.config.files_digest
+        files = hub.model_files(folder)
+    else:  # Its config holds the digest of its extractor's files, which is checked when they load.
+        _ = run.model  # Now, so that the weights in use are the ones that were hashed.
+        folder, files = (
+            run.path,
+            [run.folder.config, run.folder.weights, *run.folder.tokenizer.glob("*.json")],
+        )
+        digest = digest_files(files)
+    place = folder.resolve()
+    return Pin(
+        name=str(place) if run.path.expanduser().exists() else run.path.as_posix(),
+        folder=str(place),
+        beside=os.path.relpath(place, index.resolve()) if place.anchor == index.anchor else str(place),
+        digest=digest,
+        stamps={path.relative_to(folder).as_posix(): stamp(path) for path in files},
+    )
+
+
+def open_pinned(
+    pin: Pin, index: Path, model: "Run | PathLike | None", hardware: dict[str, Any]
+) -> "tuple[Run, Pin]":
+    """The index's model, from where it was or from `model`; and where it is now."""
+    run = open_model(_find(pin, index) if pin.is_named(model) else model, hardware)
+    if (found := pin_of(run, index)).digest == pin.digest:
+        return run, found if found.folder != pin.folder else found.model_copy(update={"name": pin.name})
+    if model is None or found.name == pin.name:
+        raise RunError(
+            f"{found.name} has been retrained or replaced since it made {index}, so their vectors cannot be "
+            f"compared. Name a copy of the old one with --model, or {_AFRESH}"
+        )
+    raise RunError(
+        f"{index} was made by {pin.name}, and cannot take vectors from another model, {found.name}. "
+        f"Leave --model out, or {_AFRESH}"
+    )
+
+
+def _find(pin: Pin, index: Path) -> str:
+    """A hub id is the last resort: asking the hub takes time, and it may have a newer revision."""
+    for folder in Path(pin.folder), (index / pin.beside).resolve():
+        if (folder / "config.json").is_file():
+            return str(folder)
+    if Path(pin.name).is_absolute():
+        raise RunError(
+            f"{index} was made by {pin.name}, which is no longer there. Say where it is now with --model."
+        )
+    return pin.name

@@ -1,0 +1,152 @@
+"""One version of an index's table, to read: filters, nearest vectors and rows."""
+
+import json
+import operator
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chiasm.console import log
+from chiasm.errors import SettingsError
+from chiasm.searching import lance
+from chiasm.searching.conditions import ORDERINGS, Condition, Filter
+from chiasm.searching.fields import Column, magnitude
+from chiasm.searching.lance import Expr, col, lit
+
+MOST_EXACT_ROWS = 100_000
+
+_ORDER = dict(zip(ORDERINGS, (operator.lt, operator.le, operator.gt, operator.ge), strict=True))
+_REMEMBERED_FILTERS = 16
+_REFINED = 4
+
+Hits = list[tuple[int, float]]  # a row and its score, best first
+
+
+class Snapshot:
+    """Rows are named by their `_rowid`. Of one item's rows, the first that passes a filter stands for it."""
+
+    def __init__(self, table: lance.Table) -> None:
+        self.table, schema = table, table.schema
+        self.columns, self.width = Column.among(schema.names), schema.field("vector").type.list_size
+        self.rows = table.count_rows()
+        self.passing = lru_cache(_REMEMBERED_FILTERS)(self._passing)
+        self._checked: set[Column] = set()
+
+    @classmethod
+    def open(cls, path: Path, must_exist: bool) -> "Snapshot | None":
+        """None if nothing has been written yet."""
+        if (table := lance.open_table(path)) is None and must_exist:
+            raise lance.StorageError(f"{path} is missing. Run `chiasm index` again.")
+        return None if table is None else cls(table)
+
+    def nearest(self, vector: np.ndarray, count: int, where: Filter) -> Hits:
+        """The items with the greatest dot products."""
+        if self.rows > MOST_EXACT_ROWS:
+            return self._probe(vector, count, where)
+        rows, matrix = self._matrix
+        places = np.searchsorted(rows, self.passing(where))
+        scores = (matrix @ vector)[places]
+        best = np.argsort(-scores, kind="stable")[:count]
+        return list(zip(rows[places[best]].tolist(), scores[best].tolist(), strict=True))
+
+    def shown(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        return (
+            list(map(json.loads, lance.take(self.table, rows, ["shown"])["shown"].to_pylist()))
+            if rows
+            else []
+        )
+
+    def inputs(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        """Each row's `image`, a list of paths or of files' contents; its `text`; and its `tags`."""
+        found = []
+        for record in lance.take(self.table, rows, ["inputs", "photos"]).to_pylist() if rows else ():
+            inputs = json.loads(record["inputs"])
+            both = zip(inputs["image"], record["photos"], strict=True)
+            found.append(inputs | {"image": [Path(path) if path else content for path, content in both]})
+        return found
+
+    def row_of(self, name: str) -> int | None:
+        return next(iter(lance.scan(self.table, ["id"], col("id") == lit(name))["_rowid"].to_pylist()), None)
+
+    def expression(self, where: Filter) -> Expr | None:
+        if not where:
+            return None
+        return _all([_any([_all(list(map(self._test, each))) for each in options]) for options in where])
+
+    def _passing(self, where: Filter) -> np.ndarray:
+        """One row for each item, in order."""
+        found = lance.scan(self.table, ["item"], self.expression(where)).sort_by("_rowid")
+        first = np.unique(found["item"].to_numpy(), return_index=True)[1]
+        return found["_rowid"].to_numpy()[np.sort(first)]
+
+    @cached_property
+    def _matrix(self) -> tuple[np.ndarray, np.ndarray]:
+        found = lance.scan(self.table, ["vector"]).sort_by("_rowid")
+        return found["_rowid"].to_numpy(), lance.as_matrix(found["vector"])
+
+    def _probe(self, vector: np.ndarray, count: int, where: Filter) -> Hits:
+        limit, test = count, self.expression(where)
+        while True:
+            query = self.table.search(vector, "vector").distance_type("dot").refine_factor(_REFINED)
+            if test is not None:
+                query = query.where(test, prefilter=True).search_effort(1.0)
+            found = query.select(["item", "_distance"]).with_row_id(True).limit(limit).to_arrow().to_pylist()
+            items: dict[int, tuple[int, float]] = {}
+            for each in sorted(found, key=lambda each: (each["_distance"], each["_rowid"])):
+                items.setdefault(each["item"], (each["_rowid"], 1 - each["_distance"]))
+            if len(items) >= count or len(found) < limit:
+                return list(items.values())[:count]
+            limit *= 8  # Some items have many rows.
+
+    def _test(self, condition: Condition) -> Expr:
+        column, values, text = condition.column, condition.values, col(condition.column.text)
+        if condition.operator == "~":
+            return text.contains(values[0])
+        if condition.operator in _ORDER:
+            if (bound := magnitude(values[0])) is None:
+                raise SettingsError(
+                    f"{column.name} {condition.operator} takes a number such as 19.5 or a date such as "
+                    f"2024-12-31, not {values[0]!r}."
+                )
+            self._check_numbers(column)
+            return _ORDER[condition.operator](col(column.number), lit(bound))
+        if not values:
+            return lit(condition.operator == "!=")
+        if column.has_lists:
+            test = _any([text.contains(f"\n{each}\n") if each else text == lit("\n") for each in values])
+        else:
+            test = text.isin(values)
+        return test if condition.operator == "=" else ~test
+
+    def _check_numbers(self, column: Column) -> None:
+        """A price written as 19,99 would otherwise be left out unnoticed."""
+        if column in self._checked:
+            return
+        names = [column.text] + [column.number] * column.has_numbers
+        filled = lance.scan(self.table, names, col(column.text) != lit(column.spell(())))
+        others = filled.filter(filled[column.number].is_null()) if column.has_numbers else filled
+        example = f", such as {others[column.text][0].as_py().strip()[:50]!r}" if len(others) else ""
+        if not column.has_numbers:
+            raise SettingsError(f"{column.name} has no numbers or ISO dates to compare: it is text{example}.")
+        if example:
+            log.warning(
+                f"{len(others):,} cells of {column.name} are no number or date{example}, and are left out."
+            )
+        self._checked.add(column)
+
+
+def _joined(join: Callable[[Expr, Expr], Expr], tests: list[Expr]) -> Expr:
+    """As a balanced tree: a long chain would overflow the engine's stack."""
+    half = len(tests) // 2
+    return join(_joined(join, tests[:half]), _joined(join, tests[half:])) if half else tests[0]
+
+
+def _all(tests: list[Expr]) -> Expr:
+    return _joined(operator.and_, tests)
+
+
+def _any(tests: list[Expr]) -> Expr:
+    return _joined(operator.or_, tests)

@@ -1,0 +1,94 @@
+"""Changes to an index's table. Each is one commit, which a crash leaves whole or not at all."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from chiasm.console import log
+from chiasm.searching import lance, snapshot
+from chiasm.searching.fields import Column
+
+_IDS_AT_ONCE = 10_000
+_GROWTH_BEFORE_REBUILDING = 2
+
+
+class Writer:
+    """The caller holds the folder's claim."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._writing():
+            # `before` stays as the table was, so that a vector can be copied from a row since replaced.
+            self.table, self.before = lance.open_table(path), lance.open_table(path)
+
+    def stored(self) -> list[dict[str, Any]]:
+        if self.before is None:
+            return []
+        with self._writing():
+            return lance.scan(self.before, ["id", "state", "content", "marks", "digests"]).to_pylist()
+
+    def stored_vectors(self, rows: Sequence[int]) -> np.ndarray:
+        with self._writing():
+            return lance.as_matrix(lance.take(self.before, rows, ["vector"])["vector"])
+
+    def set_columns(self, columns: Sequence[Column]) -> None:
+        """A new one is empty until its rows are `put`."""
+        if self.table is None:
+            return
+        wanted = lance.filter_fields(columns)
+        had = {field.name for field in lance.filter_fields(Column.among(self.table.schema.names))}
+        with self._writing():
+            if new := [field for field in wanted if field.name not in had]:
+                self.table.add_columns(new)
+            if gone := had - {field.name for field in wanted}:
+                self.table.drop_columns(sorted(gone))
+
+    def put(
+        self, records: list[dict[str, Any]], vectors: np.ndarray, columns: Sequence[Column], are_new: bool
+    ) -> None:
+        schema = lance.schema_of(columns, vectors.shape[1])
+        place = schema.get_field_index("vector")
+        rows = pa.Table.from_pylist(records, schema.remove(place)).add_column(
+            place, schema.field(place), pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+        )
+        with self._writing():
+            if self.table is None:
+                self.table = lance.connect(self.path.parent).create_table(self.path.stem, rows)
+            elif are_new:
+                self.table.add(rows.select(self.table.schema.names))
+            else:
+                merge = self.table.merge_insert("id").when_matched_update_all().when_not_matched_insert_all()
+                merge.execute(rows.select(self.table.schema.names))
+
+    def drop(self, ids: Sequence[str]) -> None:
+        with self._writing():
+            for start in range(0, len(ids), _IDS_AT_ONCE):
+                self.table.delete(lance.col("id").isin(ids[start : start + _IDS_AT_ONCE]))
+
+    def finish(self, partitioned_rows: int) -> int:
+        """Index the vectors if they are many, and free the old versions. Returns `partitioned_rows` anew."""
+        with self._writing():
+            self._tidy()
+            rows = self.table.count_rows()
+            if rows > max(snapshot.MOST_EXACT_ROWS, _GROWTH_BEFORE_REBUILDING * partitioned_rows):
+                log.info(f"Building the approximate index of {rows:,} vectors.")
+                config = lance.IvfRq("dot", num_partitions=math.isqrt(rows))
+                self.table.create_index("vector", config=config)
+                self.table.create_index("id", config=lance.BTree())
+                self._tidy()
+                return rows
+        return partitioned_rows
+
+    def _tidy(self) -> None:
+        """With no other writer, a file that no version names was left by a crash."""
+        with warnings.catch_warnings(action="ignore"):  # It warns of readers, but ours try again.
+            self.table.optimize(cleanup_older_than=timedelta(0), delete_unverified=True)
+
+    def _writing(self) -> Any:
+        return lance.storing(self.path.parent, "write")
