@@ -90,6 +90,17 @@ def size(photo: Photo) -> tuple[int, int]:
     return decode(photo).size
 
 
+def pixel_count(content: bytes) -> int:
+    """From the header alone. 0 if that is unreadable: `decode` names the fault."""
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            return image.width * image.height
+    except Image.DecompressionBombError:
+        return MAX_PIXELS + 1
+    except Exception:
+        return 0
+
+
 def _from_array(array: np.ndarray) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
