@@ -1,5 +1,8 @@
 import json
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -60,6 +63,20 @@ def test_scores_worked_by_hand():
     assert scores["rouge_l"] == pytest.approx(100 * 2.44 * 0.75 / (0.75 + 1.44) / 2)
     cosines = 3 / math.sqrt(3 * 4) + 1 / math.sqrt(2 * 3)
     assert scores["cider"] == pytest.approx(1000 * cosines / 4 * math.exp(-1 / 72) / 2)
+
+
+def test_a_reward_is_the_same_in_every_process():
+    code = (
+        "from chiasm.metrics.captions import Cider\n"
+        "texts = [' '.join(str(k * n % 11) for k in range(20 + n)) for n in range(20)]\n"
+        "cider = Cider([[text, text[9:]] for text in texts])\n"
+        "print([cider.score(text[4:], item) for item, text in enumerate(texts)])"
+    )
+    printed = {
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    }
+    assert len(printed) == 1
 
 
 def test_spaces_in_chinese_change_no_score():

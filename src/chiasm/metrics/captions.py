@@ -90,7 +90,8 @@ class Cider:
 
     def _similarity(self, ours: _Vector, theirs: _Vector) -> float:
         cosines = 0.0
-        for gram in ours.counts.keys() & theirs.counts.keys():
+        # A set's order, and so the sum's last digit, would differ from one process to the next.
+        for gram in filter(theirs.counts.__contains__, ours.counts):
             order, count = len(gram) - 1, theirs.counts[gram]
             product = min(ours.counts[gram], count) * count * self._squared_weights.get(gram, self._rarest)
             cosines += product / (ours.norms[order] * theirs.norms[order])

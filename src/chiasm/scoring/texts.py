@@ -90,7 +90,7 @@ def _rows(path: Path, wanted: Sequence[str]) -> Iterator[tuple[str, Cells]]:
     table = read_table(path, (*_NAMES, *wanted))
     if table.columns.keys().isdisjoint(wanted):
         names = listing(table.columns.values())
-        raise DataError(f"{path} has no {' or '.join(wanted)} column. Its columns are: {names}.")
+        raise DataError(f"{path} needs one of the columns {listing(wanted)}. Its columns are: {names}.")
     for record in table.records:
         if record.fault:
             raise DataError(f"{path}, {record.place}: {record.fault.rstrip('.')}.")
