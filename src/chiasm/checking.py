@@ -51,6 +51,7 @@ _TELLING_ROLES = {
     "relations": "relation",
     "graph": "navigate",
     "label": "classify",
+    "target": "generate",
 }
 
 _T = TypeVar("_T")

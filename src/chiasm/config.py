@@ -235,6 +235,10 @@ class DecodingSettings(_Group):
         None, ge=1, le=3, description="How many of a photo's three best tags its text must name."
     )
 
+    @property
+    def samples(self) -> bool:
+        return bool(self.temperature or self.top_p)
+
 
 class Settings(
     HardwareSettings, DecodingSettings, TrainingSettings, ModelSettings, SplitSettings, TableSettings
@@ -264,6 +268,11 @@ def read_settings(kind: type[_S], given: Mapping[str, Any], recipe: PathLike | N
         fault = error.errors()[0]
         cause = fault["msg"].removeprefix("Value error, ")
         raise SettingsError(f"{flag(str(fault['loc'][0]))} cannot be {fault['input']!r}: {cause}.") from None
+
+
+def take_settings(kind: type[_S], given: dict[str, Any]) -> _S:
+    """Take one group out of `given`, which holds others too."""
+    return read_settings(kind, {name: given.pop(name) for name in kind.model_fields if name in given})
 
 
 def flag(setting: str) -> str:

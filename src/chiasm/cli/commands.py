@@ -36,7 +36,7 @@ from chiasm.cli.arguments import (
     one_input,
 )
 from chiasm.cli.options import with_settings
-from chiasm.config import GROUPS, HardwareSettings, TableSettings, as_names
+from chiasm.config import GROUPS, DecodingSettings, HardwareSettings, TableSettings, as_names
 
 app = typer.Typer(
     help="Pre-train, fine-tune and evaluate vision-language models from raw photos.",
@@ -44,6 +44,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_OF_ONE_REQUEST = ("temperature", "top_p", "sampling_seed", "require", "require_tags")
+_OF_FINETUNING = (
+    *("task", "negatives", "stages", "imitation_share", "facts", "fact_count"),
+    *("self_critical", "beams", "length_penalty", "early_stop"),
 )
 
 
@@ -73,7 +79,7 @@ def demo(
 
 
 @app.command()
-@with_settings(*GROUPS)
+@with_settings(*GROUPS, without=_OF_ONE_REQUEST)
 def check(
     data: Data,
     config: Recipe = None,
@@ -144,7 +150,7 @@ def convert(
 
 
 @app.command()
-@with_settings(*GROUPS, without=("task", "negatives", "stages", "imitation_share", "facts", "fact_count"))
+@with_settings(*GROUPS, without=(*_OF_FINETUNING, *_OF_ONE_REQUEST))
 def pretrain(
     data: Annotated[list[Path], Argument(help=DATA_HELP)],
     out: Out,
@@ -160,7 +166,7 @@ def pretrain(
 
 
 @app.command()
-@with_settings(*GROUPS, without=("objectives", "mask_rate"))
+@with_settings(*GROUPS, without=("objectives", "mask_rate", *_OF_ONE_REQUEST))
 def finetune(
     data: Annotated[list[Path], Argument(help=DATA_HELP)],
     out: Out,
@@ -176,7 +182,7 @@ def finetune(
 
 
 @app.command()
-@with_settings(TableSettings, HardwareSettings)
+@with_settings(TableSettings, DecodingSettings, HardwareSettings)
 def evaluate(
     run: RunPath,
     data: Data,
@@ -221,7 +227,7 @@ def evaluate(
 
 
 @app.command()
-@with_settings(TableSettings, HardwareSettings)
+@with_settings(TableSettings, DecodingSettings, HardwareSettings)
 def predict(
     run: RunPath,
     data: Annotated[Path | None, Argument(help=DATA_HELP)] = None,
@@ -230,7 +236,7 @@ def predict(
     table: OneTable = None,
     video: OneVideo = None,
     audio: OneAudio = None,
-    tags: Annotated[list[str] | None, Option(help="oscar: what the one photo shows, as dog,ball.")] = None,
+    tags: Annotated[list[str] | None, Option(help="What the one photo shows, as dog,ball.")] = None,
     context: Annotated[str | None, Option(help="One input's facts or history.")] = None,
     choice: Annotated[list[str] | None, Option(help="choice: one of the input's options. Repeats.")] = None,
     box: Annotated[list[str] | None, Option(help="One input's candidate, as x1,y1,x2,y2. Repeats.")] = None,

@@ -27,8 +27,9 @@ QUESTION_ROLES = (
     "graph",
     "views",
     "heading",
+    "require",
 )
-TRUTH_ROLES = ("label", "answers", "relevance", "target_boxes", "relations")
+TRUTH_ROLES = ("label", "answers", "relevance", "target_boxes", "relations", "target")
 _ALWAYS_READ = ("id", "split", "subset", "benchmark")
 ROLES = (*_ALWAYS_READ, *MODALITIES, "tags", *QUESTION_ROLES, "path", *TRUTH_ROLES, "set")
 INPUT_ROLES = ("image", "text", "table")  # Those that every model reads.
@@ -44,7 +45,7 @@ _TICKS = {
 }
 _LEAST_TICKS_SHARE = 0.7
 _M5_PAIR, _M5_VALUE = "#;#", "#:#"  # M5Product's separators
-_TAKES_SEVERAL = ("image", "table", "tags", "label", "answers", "choices", "context")
+_TAKES_SEVERAL = ("image", "table", "tags", "label", "answers", "choices", "context", "target")
 
 
 class MissingColumn(DataError):
@@ -175,6 +176,8 @@ def find_sources(
     table: Table, needs: Needs, given: Mapping[str, str], remembered: Mapping[str, str]
 ) -> dict[str, Source]:
     """`given` must fit the table. `remembered`, a run's own mapping, is used where it does."""
+    if "target" in needs.required:
+        given = {**given, **_instead_of_target(table, needs, {**remembered, **given})}
     # A column that is named as the answer is not also an input, whatever it is called.
     answers = {column_key(name) for role, name in {**remembered, **given}.items() if role in TRUTH_ROLES}
 
@@ -208,6 +211,21 @@ def find_sources(
             + (f" Only a scale model reads its {unread[0]}: see --model." if unread else "")
         )
     return sources
+
+
+def _instead_of_target(table: Table, needs: Needs, named: Mapping[str, str]) -> dict[str, str]:
+    """A table of questions has its targets in `answers`, and one of captions in `text`."""
+
+    def has(role: str) -> bool:
+        written = named.get(role, role)
+        return bool(written) and all(key in table.columns for key in _parse(role, written, table).keys)
+
+    if "target" in named or has("target"):
+        return {}
+    if has("answers"):
+        return {"target": named.get("answers", "answers")}
+    is_prompt = "text" in needs.required or (needs.every_column and "text" in needs.optional)
+    return {"target": named.get("text", "text"), "text": ""} if has("text") and not is_prompt else {}
 
 
 def missing_column(table: Table, key: str, asker: str) -> DataError:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,6 +89,7 @@ class Question:
     span: Span | None = None
     triple: tuple[str, ...] = ()  # a subject, predicate and object to verify
     route: Route | None = None
+    required: tuple[str, ...] = field(default=(), repr=False)  # words for a text to hold; as `Truth.targets`
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +100,8 @@ class Truth:
     boxes: tuple[Box, ...] = ()
     relations: tuple[Relation, ...] | None = None
     path: tuple[str, ...] = ()
+    # Texts to write. The digest of a run's data holds the `repr`, which must not change for other tasks.
+    targets: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True)

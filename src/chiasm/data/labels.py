@@ -15,6 +15,7 @@ class LabelSet(BaseModel, frozen=True, extra="forbid"):
     shares: list[float] = []  # of the training rows that have each
     several: bool = False  # A row may have any number of them, not just one.
     predicates: list[str] = []  # of relations, whose objects are the `names`
+    pieces: list[tuple[str, int]] = []  # that it can write: their letters, and the tokenizer's id for them
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "LabelSet":

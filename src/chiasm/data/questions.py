@@ -20,7 +20,7 @@ MAX_ITEMS = 1000  # choices, boxes, mentions or relations in a row
 _OVERHANG = 0.1  # Annotators let a box leave the photo a little.
 _ROLES = frozenset(
     {"context", "entities", "choices", "boxes", "mentions", "span", "triple", "graph"}
-    | {"answers", "target_boxes", "relations"}
+    | {"answers", "target_boxes", "relations", "target", "require"}
 )
 
 _Box = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
@@ -91,6 +91,7 @@ class QuestionReader:
             _span(found["span"], parts["text"]) if "span" in found else None,
             self._triple(cells.get("triple")),
             self._route(cells, path, found.get("heading", 0.0)),
+            names_in(cells.get("require"), self.separator or ",", "required word"),
         )
         truth = Truth(
             names_in(cells.get("answers"), self.separator, "answers"),
@@ -99,6 +100,7 @@ class QuestionReader:
             tuple(found.get("target_boxes", ())),
             tuple(Relation(**dict(each)) for each in found["relations"]) if "relations" in found else None,
             path,
+            names_in(cells.get("target"), self.separator, "target"),
         )
         if truth.relevance and len(truth.relevance) != len(choices):
             raise DataError(f"it has {len(choices)} choices but a relevance for {len(truth.relevance)}")
@@ -107,6 +109,7 @@ class QuestionReader:
             "choices": choices,
             "answers": truth.answers,
             "path": path,
+            "target": truth.targets,
         }
         filled |= {"graph": question.route, "relations": truth.relations is not None}
         roles = [role for role, value in (found | filled).items() if value]

@@ -69,7 +69,9 @@ def sentences_of(example: Example) -> tuple[str, ...]:
 
 def unknown_share(tokenizer: Tokenizer, rows: Sequence[Row]) -> float:
     some = spread(rows, _ROWS_TO_SPELL)
-    return tokenizer.unknown_share([text for row in some for text in sentences_of(row.example)])
+    return tokenizer.unknown_share(
+        [text for row in some for text in (*sentences_of(row.example), *row.truth.targets)]
+    )
 
 
 def spread(items: Sequence[_T], most: int) -> Sequence[_T]:

@@ -107,6 +107,23 @@ class Tokenizer:
         starts, ends = np.array(self._backend.encode(text, add_special_tokens=False).offsets).reshape(-1, 2).T
         return [np.flatnonzero((starts < end) & (ends > start)) for start, end in spans]
 
+    def written_pieces(self, texts: Sequence[str]) -> list[list[tuple[str, int]]]:
+        """Each piece as the text has it, with any space before it, and its id. Joined, they give the text."""
+        found = []
+        for text, encoding in zip(
+            texts, self._backend.encode_batch(list(texts), add_special_tokens=False), strict=True
+        ):
+            # Of pieces that share a character, such as its bytes, the last stands for all.
+            starts = [start for start, _ in encoding.offsets[1:]] + [len(text)]
+            ends = {
+                end: piece
+                for piece, (_, end), following in zip(encoding.ids, encoding.offsets, starts, strict=False)
+                if 0 < end <= following
+            } or {len(text): self.special.unknown}
+            cuts = pairwise([0, *list(ends)[:-1], len(text)])
+            found.append([(text[a:b], piece) for (a, b), piece in zip(cuts, ends.values(), strict=True)])
+        return found
+
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(piece) for piece in ids], skip_special_tokens=False).strip()
 
@@ -119,7 +136,7 @@ class Tokenizer:
         if (first, second) not in self._joined:
             left, both = self.decode([first]), self.decode([first, second])
             seam = both[len(left) - 1 : len(left) + 1]
-            self._joined[first, second] = len(seam) == 2 and all(map(_spells_spaced_words, seam))
+            self._joined[first, second] = len(seam) == 2 and all(map(spells_spaced_words, seam))
         return self._joined[first, second]
 
     def byte_share(self, texts: Sequence[str]) -> float:
@@ -140,10 +157,14 @@ class Tokenizer:
         return unknown / max(sum(len(text) - text.count(" ") for text in texts), 1)
 
 
-def _spells_spaced_words(character: str) -> bool:
+def spells_spaced_words(character: str) -> bool:
     """Marks count: they are the vowels of Indic scripts. Where no spaces part the words, pieces must do."""
-    name, category = unicodedata.name(character, ""), unicodedata.category(character)
-    return category[0] in "LMN" and not name.startswith(_UNSPACED_SCRIPTS)
+    return unicodedata.category(character)[0] in "LMN" and not is_unspaced(character)
+
+
+def is_unspaced(character: str) -> bool:
+    """Whether it is of a script that puts no spaces between words."""
+    return unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)
 
 
 def framed_length(sentences: Sequence[np.ndarray]) -> int:

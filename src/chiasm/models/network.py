@@ -84,7 +84,7 @@ class Network(nn.Module):
 
     def batches(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
         """Neighbours that show one photo stay together, so that it is encoded once for all their texts."""
-        usual, most = (self._scaled(size) for size in self.fusion.pairs_at_once)
+        usual, most = (self.scaled(size) for size in self.fusion.pairs_at_once)
         batch: list[Pair] = []
         for _, of_photo in groupby(pairs, lambda pair: pair.photo):
             while some := list(islice(of_photo, most)):
@@ -182,12 +182,12 @@ class Network(nn.Module):
     ) -> Tensor:
         _, first, places = np.unique(np.array(numbers)[rows], return_index=True, return_inverse=True)
         chosen = [Pair(row, row) for row in rows[first].tolist()]
-        size, outputs = self._scaled(_VECTORS_AT_ONCE), []
+        size, outputs = self.scaled(_VECTORS_AT_ONCE), []
         with self.inferring(), progress("Embedding", len(chosen)) as bar:
             for start in range(0, len(chosen), size):
                 outputs.append(embed(corpus, chosen[start : start + size]))
                 bar.advance(len(outputs[-1]))
         return torch.cat(outputs)[torch.from_numpy(places)]
 
-    def _scaled(self, size: int) -> int:
+    def scaled(self, size: int) -> int:
         return size if self.hardware.device.type == "cpu" else _GPU_FACTOR * size

@@ -12,12 +12,13 @@ from chiasm.objectives.match import HardMatch, Match, TwoCaptionMatch
 from chiasm.objectives.modality_contrast import ModalityContrast
 from chiasm.objectives.polluted_triple import PollutedTriple, ThreeWayTriple
 from chiasm.objectives.word_patch import WordPatchAlignment
+from chiasm.objectives.writing import Captioning
 
 # In the order in which they act on a batch, whatever the order that a user names them in.
 _ALL: tuple[type[Objective], ...] = (
     *(Contrast, GlobalContrast),
     *(Match, HardMatch, TwoCaptionMatch, PollutedTriple, ThreeWayTriple),
-    *(MaskedWords, MaskedWholeWords, MaskedSpans, AlignedMasks, SequenceToSequence),
+    *(MaskedWords, MaskedWholeWords, MaskedSpans, AlignedMasks, SequenceToSequence, Captioning),
     *(RegionClass, RegionDistribution, RegionFeatures, MaskedEntries, WordPatchAlignment),
     *(MaskedEntities, MaskedFrames, MaskedAudio, ModalityContrast),
 )

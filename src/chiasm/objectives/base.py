@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from chiasm.config import Settings
+from chiasm.data.examples import Row
 from chiasm.data.labels import LabelSet
 from chiasm.encoders.corpus import Corpus, Pair
 from chiasm.models.base import Branch, FusionModel, Model
@@ -47,6 +48,8 @@ class Objective(ABC):
     learns_from: ClassVar[str | None] = None  # a modality, if rows with only that are of use to it
     needs_classes: ClassVar[bool] = False  # a detector's, for each region
     needs_labels: ClassVar[bool] = False  # Its head is of no use under other labels.
+    # Heads of an earlier run, the best first, that `start_head` can make use of if its own is not kept.
+    starts_from: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, settings: Settings, labels: LabelSet) -> None:
         self.settings, self.labels = settings, labels
@@ -54,6 +57,10 @@ class Objective(ABC):
     def parts(self) -> "list[Objective]":
         """Itself, and any objective that it brings along."""
         return [self]
+
+    def texts_to_write(self, row: Row) -> tuple[str, ...]:
+        """A run's lexicon is made of these."""
+        return ()
 
     @abstractmethod
     def new_head(self, model: Model) -> nn.Module: ...
@@ -77,6 +84,10 @@ class FusionObjective(Objective):
     has_own_pass: ClassVar[bool] = False  # It cannot share a batch with the others.
     needs_rivals: ClassVar[bool] = False  # Its wrong pairs are hard ones, with or without towers.
     reads_fused: ClassVar[bool] = True  # If no objective does, a model may skip its joint layers.
+
+    def collate(self, fusion: FusionModel, corpus: Corpus, pairs: list[Pair]) -> Batch:
+        """The first objective of a pass lays its batch out."""
+        return fusion.batch_of(corpus, pairs)
 
     def mask(
         self, fusion: FusionModel, batch: Batch, pairs: list[Pair], corpus: Corpus, rngs: Generators
@@ -156,7 +167,7 @@ def prepare_lesson(
         pairs, found = objective.pair(pairs, corpus, rngs)
         if found is not None:
             targets[objective.name] = found
-    batch = fusion.batch_of(corpus, pairs)
+    batch = objectives[0].collate(fusion, corpus, pairs) if objectives else fusion.batch_of(corpus, pairs)
     if objectives and not any(each.reads_fused for each in objectives):
         batch = replace(batch, fused=False)
     for objective in objectives:

@@ -1,5 +1,6 @@
 """The head that guesses hidden words."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -23,13 +24,14 @@ class WordHead(nn.Module):
 
     ids: Tensor | None
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, ids: Sequence[int] | None = None) -> None:
         super().__init__()
         self.shape = shape = model.architecture.stack
-        count = self.vocabulary = model.architecture.vocabulary
-        if borrowed := model.architecture.unfrozen is not None:
-            count = min(count, _MOST_GUESSED_TOWER_WORDS)
-        self.register_buffer("ids", torch.arange(count) if borrowed else None)
+        self.vocabulary = model.architecture.vocabulary
+        if ids is None and model.architecture.unfrozen is not None:
+            ids = range(min(self.vocabulary, _MOST_GUESSED_TOWER_WORDS))
+        count = self.vocabulary if ids is None else len(ids)
+        self.register_buffer("ids", None if ids is None else torch.tensor(ids))
         form = model.architecture.word_head
         self.dense = None if form == "bare" else nn.Linear(shape.width, shape.width)
         self.norm = nn.Identity() if form == "bare" else nn.LayerNorm(shape.width, shape.norm_eps)
@@ -39,10 +41,13 @@ class WordHead(nn.Module):
 
     def forward(self, states: Tensor, fusion: FusionModel) -> Tensor:
         """[N, W] -> [N, choices] in fp32."""
-        if self.dense:
-            states = self.norm(ACTIVATIONS[self.shape.activation](self.dense(states)).float())
         table = self.decoder.weight if self.decoder else fusion.word_table(self.ids)
-        return linear(states, table, self.bias).float()
+        return linear(self.transform(states), table, self.bias).float()
+
+    def transform(self, states: Tensor) -> Tensor:
+        if self.dense is None:
+            return states
+        return self.norm(ACTIVATIONS[self.shape.activation](self.dense(states)).float())
 
     def choices_of(self, words: Tensor) -> Tensor:
         if self.ids is None:

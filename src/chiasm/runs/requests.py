@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from chiasm.config import MODALITIES, as_names, flag
+from chiasm.config import MODALITIES, DecodingSettings, as_names, flag
 from chiasm.data.columns import INPUT_ROLES, QUESTION_ROLES, TRUTH_ROLES, Needs
 from chiasm.data.examples import Row
 from chiasm.data.labels import LabelSet
@@ -12,6 +12,7 @@ from chiasm.runs.folder import RunConfig
 from chiasm.tasks import find_task
 from chiasm.tasks.base import Task
 from chiasm.tasks.cluster import Cluster
+from chiasm.tasks.generate import Generate
 from chiasm.tasks.subset_retrieval import SubsetRetrieval
 
 Modalities = str | Sequence[str]  # as "text,table" or ["text", "table"]
@@ -64,6 +65,18 @@ def task_on_vectors(
     return None
 
 
+def set_decoding(task: Task, decoding: DecodingSettings) -> None:
+    """In place of those of the run's settings that it gives."""
+    if not (given := decoding.model_dump(exclude_none=True)):
+        return
+    if not isinstance(task, Generate):
+        raise SettingsError(f"{flag(next(iter(given)))} is for a run that writes text, not for {task.name}.")
+    if decoding.samples and (decoding.beams or 1) > 1:
+        raise SettingsError("Choose one of --beams and sampling, which --temperature and --top-p ask for.")
+    searches = {"temperature": None, "top_p": None} if decoding.beams else {}
+    task.settings = task.settings.model_copy(update=searches | given)
+
+
 def asked_modalities(task: Task) -> list[str]:
     """Empty for all."""
     if not isinstance(task, Cluster | SubsetRetrieval):
@@ -88,7 +101,9 @@ def only(rows: list[Row], roles: Sequence[str]) -> list[Row]:
 def needs_of(config: RunConfig, task: Task, with_targets: bool) -> Needs:
     """The inputs that training read. One that it never saw missing may not be missing now."""
     required = [role for role in task.needs.required if with_targets or role not in TRUTH_ROLES]
-    welcome = ("tags",) * ("tags" in config.offers) + task.scored_by * with_targets
+    welcome = ("tags",) * bool(
+        "tags" in config.offers or task.settings.require_tags
+    ) + task.scored_by * with_targets
     welcome += tuple(role for role in task.needs.welcome if role in QUESTION_ROLES)
     if isinstance(task, Cluster | SubsetRetrieval):
         # The others are read too, to tell whether a row was trained on.

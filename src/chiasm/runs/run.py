@@ -10,7 +10,15 @@ from typing import Any
 
 from PIL import Image
 
-from chiasm.config import HardwareSettings, PathLike, TableSettings, flag, read_settings
+from chiasm.config import (
+    DecodingSettings,
+    HardwareSettings,
+    PathLike,
+    TableSettings,
+    flag,
+    read_settings,
+    take_settings,
+)
 from chiasm.console import log
 from chiasm.data import drawing, photos
 from chiasm.data.columns import Needs
@@ -36,6 +44,7 @@ from chiasm.runs.requests import (
     only,
     part_for,
     readable,
+    set_decoding,
     task_on_vectors,
 )
 from chiasm.tasks import find_task
@@ -95,11 +104,13 @@ class Run:
         the modalities of `query` to those of `gallery`; the task `cluster` groups by those of `query`.
         With `folds`, the scores are means over that many runs of consecutive photos.
         """
+        decoding = take_settings(DecodingSettings, settings)
         reading = self._reading(settings)
         for name, count in ("max_photos", max_photos), ("folds", folds), ("candidates", candidates):
             if count is not None and count < 1:
                 raise SettingsError(f"{flag(name)} must be at least 1.")
         run, chosen = self._asked(task, labels, data, reading, query, gallery, clusters)
+        set_decoding(chosen, decoding)
         if candidates:
             chosen.settings = chosen.settings.model_copy(update={"candidates": candidates})
         rows = run._read(data, chosen, run._needs(chosen, with_targets=True), reading, split)
@@ -149,7 +160,9 @@ class Run:
 
         A file is a path or bytes, and an image may also be a PIL image or an array. A row of `data` that
         cannot be read keeps its place in the list, with an `error`. `labels` are a zero-shot model's classes.
+        A run that writes also takes the fields of `DecodingSettings`, such as `beams` and `require`.
         """
+        decoding = take_settings(DecodingSettings, settings)
         reading = self._reading(settings)
         question = {
             "context": context,
@@ -171,6 +184,7 @@ class Run:
         )
         task = task or (self.config.new_task().predicts_as if clusters is None else None)
         run, chosen = self._asked(task, labels, None if given else data, reading, query, gallery, clusters)
+        set_decoding(chosen, decoding)
         needs = run._needs(chosen, with_targets=False)
         if given:
             return run._answer(given, needs, reading, partial(chosen.predict, run.model), chosen)

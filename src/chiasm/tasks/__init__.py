@@ -6,6 +6,7 @@ from chiasm.tasks.base import Task
 from chiasm.tasks.choice import Choice
 from chiasm.tasks.classify import Classify
 from chiasm.tasks.cluster import Cluster
+from chiasm.tasks.generate import Generate
 from chiasm.tasks.grounding import Grounding
 from chiasm.tasks.modality_pretraining import ModalityPretraining
 from chiasm.tasks.navigate import Navigate
@@ -18,7 +19,7 @@ from chiasm.tasks.vqa import Vqa
 # Those that a model trains for.
 TASKS: dict[str, type[Task]] = {
     task.name: task
-    for task in (Classify, Retrieval, Vqa, Choice, Grounding, Relations, Navigate, Pretraining)
+    for task in (Classify, Retrieval, Vqa, Choice, Grounding, Relations, Generate, Navigate, Pretraining)
 }
 
 _ALL = TASKS | {Cluster.name: Cluster}

@@ -14,6 +14,7 @@ from chiasm.objectives import OBJECTIVES
 from chiasm.objectives.base import FusionObjective
 from chiasm.objectives.masked_words import MaskedWords
 from chiasm.objectives.modality_contrast import ModalityContrast
+from chiasm.objectives.writing import Captioning
 from chiasm.tasks import gauges
 from chiasm.tasks.base import Assessment, Scores
 from chiasm.tasks.pretraining import Pretraining
@@ -62,7 +63,7 @@ class ModalityPretraining(Pretraining):
             each
             for each in objectives
             if each.needs != "modalities"
-            and (each.learns_from is None or (has_pairs and isinstance(each, MaskedWords)))
+            and (each.learns_from is None or (has_pairs and isinstance(each, MaskedWords | Captioning)))
         ]
         others = [each for each in objectives if isinstance(each, FusionObjective) and each not in on_pairs]
         others = [each for each in others if each.name != ModalityContrast.name or can_contrast(corpus.rows)]

@@ -19,6 +19,7 @@ from chiasm.objectives.masked_regions import MaskedRegions, RegionFeatures
 from chiasm.objectives.masked_words import MaskedWords
 from chiasm.objectives.match import Match, TwoCaptionMatch
 from chiasm.objectives.word_patch import WordPatchAlignment
+from chiasm.objectives.writing import Captioning
 from chiasm.tasks import gauges
 from chiasm.tasks.base import Assessment, Scores, Task
 from chiasm.tasks.retrieval import Retrieval, require_variety
@@ -146,6 +147,8 @@ class Pretraining(Task):
             if of_words[1:]:
                 parts.append(gauges.gauge_losses(network, corpus, of_words[1:]))
             parts += [gauges.gauge_match(network, corpus, e) for e in objectives if isinstance(e, Match)]
+            if writing := [each for each in objectives if isinstance(each, Captioning)]:
+                parts.append(gauges.gauge_losses(network, corpus, writing))
             if of_regions:
                 parts.append(gauges.gauge_losses(network, corpus, of_regions))
             parts += [

@@ -73,7 +73,7 @@ class TrainingData:
             example = row.example
             files = [each.digest for each in example.pictures] + [c.role + c.digest for c in example.clips]
             inputs = example.text, example.table, example.tags, files, example.question, row.truth
-            digest.update(repr((row.corpus, row.split, row.labels, *inputs)).encode())
+            digest.update(repr((row.corpus, row.split, row.labels, *inputs, *row.truth.targets)).encode())
         return digest.hexdigest()[:32]
 
     def extracted(self, store: Store, settings: Settings) -> "TrainingData":

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import torch
 
 from chiasm.config import Settings
@@ -15,6 +16,7 @@ from chiasm.data.labels import LabelSet
 from chiasm.data.rows import distinct_pictures
 from chiasm.encoders.corpus import Corpus, sentences_of, spread, unknown_share
 from chiasm.encoders.extractor import Extractor, Regions
+from chiasm.encoders.lexicon import Lexicon, Piece
 from chiasm.encoders.store import Store
 from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import DataError, SettingsError
@@ -32,6 +34,7 @@ from chiasm.training.data import TrainingData
 
 _UNUSABLE_UNKNOWN_SHARE = 0.2
 _PHOTOS_TO_SAMPLE = 256
+_MOST_DEFAULT_TOKENS = 128
 
 
 class Start(ABC):
@@ -61,6 +64,10 @@ class Start(ABC):
 
     def labels(self, task: type[Task], rows: Sequence[Row]) -> LabelSet:
         return task.labels_in(rows)
+
+    def known_pieces(self) -> Sequence[Piece]:
+        """Those that it can write already."""
+        return ()
 
     def head_shapes(self, task: Task) -> dict[str, HeadShape]:
         """Of the heads that it brings, where they are not as their objectives would make them."""
@@ -156,6 +163,11 @@ class Start(ABC):
             settings = settings.with_defaults(objectives=in_effect.objectives)
             task.require_use(data.train, settings.objectives or ())
         labels = self.labels(task, data.train)
+        writing = task(settings, labels, model.offers).objectives()
+        if texts := [text for each in writing for row in data.train for text in each.texts_to_write(row)]:
+            lexicon = Lexicon.learn(texts, self.tokenizer, self.known_pieces())
+            labels = labels.model_copy(update={"pieces": list(lexicon.pieces)})
+            settings = _with_room_for(lexicon.encode(texts), settings, architecture)
         chosen = task(settings, labels, model.offers)
         return Part(
             task=task.name,
@@ -172,6 +184,15 @@ def _typical(task: Task, corpus: Corpus) -> Corpus:
     return corpus.paired if task.text_describes_photo else corpus
 
 
+def _with_room_for(targets: Sequence[np.ndarray], settings: Settings, architecture: Architecture) -> Settings:
+    if (settings.max_tokens or 0) > (most := architecture.positions - 2):
+        raise SettingsError(f"--max-tokens can be at most {most} for this model.")
+    limit = settings.max_tokens or min(max(map(len, targets)), most, _MOST_DEFAULT_TOKENS)
+    if cut := sum(len(target) > limit for target in targets):
+        log.warning(f"Cut {cut:,} of {len(targets):,} targets to {limit} pieces. See --max-tokens.")
+    return settings.with_defaults(max_tokens=limit)
+
+
 def _in_effect(settings: Settings, rows: Sequence[Row], photos: Sequence[Regions]) -> Settings:
     """The settings that say outright what these come to, by which to choose and check the objectives."""
     changes: dict[str, object] = {"visuals": "pooled"} if settings.max_regions == 0 else {}
@@ -185,6 +206,7 @@ def _in_effect(settings: Settings, rows: Sequence[Row], photos: Sequence[Regions
 def texts_of(rows: Sequence[Row], settings: Settings | None = None) -> list[str]:
     """All that a vocabulary made from these rows should spell."""
     texts = [text for row in rows for text in (*sentences_of(row.example), *row.example.question.choices)]
+    texts += [text for row in rows for text in row.truth.targets]
     texts += read_facts(settings) if settings and settings.facts else []
     return [*texts, *TURNS, STOP] if any(row.example.question.route for row in rows) else texts
 

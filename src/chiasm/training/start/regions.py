@@ -17,6 +17,7 @@ from chiasm.models.bert_based import BertBased
 from chiasm.models.network import Network
 from chiasm.models.sizes import DEFAULT_TEXT_TOKENS, PRESETS, RANDOM_START, RANDOM_START_POSITIONS
 from chiasm.nn.hardware import Hardware
+from chiasm.objectives.writer import WRITER
 from chiasm.tasks.base import Task
 from chiasm.training.start.base import Start, refuse_foreign_text, texts_of
 from chiasm.training.start.sight import SIGHT_SETTINGS, Sight
@@ -82,9 +83,9 @@ class FromRegions(Start):
         network.body.start_from(Origin(weights, photos, corpus, aligned and not plain, plain, self.sight.cnn))
 
     def start_heads(self, network: Network, task: Task, corpus: Corpus) -> None:
-        if self.text:  # Layers that start at random give a head nothing to fit to.
-            for objective in task.objectives():
-                objective.start_head(network, corpus, self.text.word_head)
+        for objective in task.objectives():
+            if self.text or objective.head == WRITER:  # Random layers give other heads nothing to fit to.
+                objective.start_head(network, corpus, self.text.word_head if self.text else {})
 
 
 def _fetch_text_encoder(source: str) -> tuple[Path, Tokenizer]:

@@ -10,6 +10,7 @@ from chiasm.data.examples import Row
 from chiasm.data.labels import LabelSet
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.extractor import Extractor, Regions
+from chiasm.encoders.lexicon import Piece
 from chiasm.encoders.stored import StoredConfig
 from chiasm.errors import DataError, SettingsError
 from chiasm.metrics.answers import normalise
@@ -21,6 +22,7 @@ from chiasm.models.network import Network
 from chiasm.nn.hardware import Hardware
 from chiasm.objectives.labels import SummaryLabels
 from chiasm.objectives.word_head import WORD_HEAD
+from chiasm.objectives.writer import WRITER
 from chiasm.runs.folder import RunConfig, RunFolder
 from chiasm.tasks import Classify, Vqa
 from chiasm.tasks.base import Task
@@ -118,6 +120,9 @@ class FromRun(Start):
         names, shares = zip(*sorted(zip(before.names, before.shares, strict=True)), strict=True)
         return LabelSet(names=list(names), shares=list(shares))
 
+    def known_pieces(self) -> Sequence[Piece]:
+        return self._writer()[0].labels.pieces
+
     def head_shapes(self, task: Task) -> dict[str, HeadShape]:
         kept = self._kept_heads(task)
         return {name: shape for name, shape in self._earlier(task)[0].head_shapes.items() if name in kept}
@@ -155,7 +160,9 @@ class FromRun(Start):
             network.blend.load_state_dict(before.blend.state_dict())
         for objective in task.objectives():
             if objective.head not in kept:
-                objective.start_head(network, corpus, {})
+                source = self.before.part(part) if (part := self._writer()[1]) else self.before
+                useful = [source.heads[each] for each in objective.starts_from if each in source.heads]
+                objective.start_head(network, corpus, useful[0].state_dict() if useful else {})
 
     @property
     def _offers(self) -> frozenset[str]:
@@ -167,6 +174,11 @@ class FromRun(Start):
         same = [name for name in fitting if self.config.parts[name].labels.names == task.labels.names]
         return (self.config.part(same[0]), same[0]) if same else (self.config, None)
 
+    def _writer(self) -> tuple[RunConfig, str | None]:
+        """As `_earlier`, but the part that writes, if one does."""
+        writing = [name for name, part in self.config.parts.items() if part.labels.pieces]
+        return (self.config.part(writing[0]), writing[0]) if writing else (self.config, None)
+
     def _kept_heads(self, task: Task) -> set[str]:
         config = self._earlier(task)[0]
         before = config.labels
@@ -177,6 +189,7 @@ class FromRun(Start):
             for each in task.objectives()
             if each.head in config.heads
             and (same_labels or not each.needs_labels)
+            and (each.head != WRITER or task.labels.pieces == before.pieces)
             # Those guess the old extractor's output.
             and not (self.sight and each.learns_from in ("image", *CLIP_ROLES))
         }
