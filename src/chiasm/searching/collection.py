@@ -29,7 +29,7 @@ class Entry:
     shown: str  # a result but for its score, in JSON
     values: dict[str, tuple[str, ...]]  # for filters, by column
     marks: tuple[str, ...]  # of each of the row's `files`: equal while it is the same file, untouched
-    state: str  # equal while all of the above are
+    state: str  # equal while all of the above are, and the collection's columns
 
     @property
     def id(self) -> str:
@@ -44,7 +44,7 @@ class Collection:
 
     @property
     def state(self) -> str:
-        return digest_of(self.columns, [entry.state for entry in self.entries])
+        return digest_of([entry.state for entry in self.entries])
 
 
 def digest_of(*values: object) -> str:
@@ -76,13 +76,13 @@ def read_collection(
     said = {
         table.columns[role] for role in ("id", "image") if role in sources and sources[role].keys == (role,)
     }
-    entries = []
+    layout, entries = digest_of(fields.columns), []
     for number, (row, values) in enumerate(zip(rows, fields.values, strict=True)):
         shown = _heading(row)
         for name, cells in fields.shown.items():
             if name not in said:
                 shown.setdefault(names[name], cells[number])
-        entries.append(_entry(row, of, json.dumps(shown), values))
+        entries.append(_entry(row, of, json.dumps(shown), values, layout))
     return Collection(table.name, fields.columns, entries)
 
 
@@ -110,7 +110,7 @@ def record_of(entry: Entry, columns: Sequence[Column]) -> dict[str, Any]:
     return record
 
 
-def _entry(row: Row, of: Sequence[str], shown: str, values: dict[str, tuple[str, ...]]) -> Entry:
+def _entry(row: Row, of: Sequence[str], shown: str, values: dict[str, tuple[str, ...]], layout: str) -> Entry:
     pictures, example = tuple(each.source for each in row.example.pictures), row.example.only(of)
     try:
         marks = tuple(_mark(file.source, photos.digest) for file in example.pictures)
@@ -120,7 +120,8 @@ def _entry(row: Row, of: Sequence[str], shown: str, values: dict[str, tuple[str,
             raise DataError(f"it has no {' or '.join(of)}")
     except DataError as error:
         return Entry(row.failing(error), (), shown, values, (), digest_of(row.id, error))
-    state = digest_of(shown, values, marks, unembedded, example.text, example.table, example.tags, row.fault)
+    words = example.text, example.table, example.tags
+    state = digest_of(layout, shown, values, marks, unembedded, words, row.fault)
     return Entry(replace(row, example=example), pictures, shown, values, marks, state)
 
 

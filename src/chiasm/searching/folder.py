@@ -17,6 +17,8 @@ from chiasm.searching.pinning import Pin
 
 FORMAT_VERSION = 1
 
+_TABLES = "items-*.lance"
+
 
 class Settled(BaseModel, frozen=True, extra="forbid"):
     """What the last update left, if it ran to its end."""
@@ -62,14 +64,24 @@ class IndexFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise DataError(f"{self.manifest} is damaged, or not Chiasm's: {first_line(error)}") from None
 
+    def earlier(self, overwrite: bool) -> Manifest | None:
+        """What an update goes on from. A damaged `index.json` is overwritten only beside a table of ours."""
+        if not self.is_index() or (overwrite and any(self.path.glob(_TABLES))):
+            return None
+        manifest = self.read()
+        return None if overwrite else manifest
+
     def write(self, manifest: Manifest) -> None:
         """After each change to the table too: it is how an open `Index` learns of one."""
         with replacing(self.manifest) as partial:  # In ASCII, as a path need not be valid Unicode.
             partial.write_text(json.dumps(manifest.model_dump(), indent=2) + "\n")
 
-    def remove_other_tables(self, manifest: Manifest) -> None:
-        for table in set(self.path.glob("items-*.lance")) - {self.table(manifest)}:
+    def remove_leftovers(self, manifest: Manifest) -> None:
+        """Of an overwritten index, or of a crash."""
+        for table in set(self.path.glob(_TABLES)) - {self.table(manifest)}:
             shutil.rmtree(table)
+        for partial in self.path.glob(".*.partial"):
+            partial.unlink()
 
     @contextmanager
     def claim(self) -> Iterator[None]:

@@ -13,15 +13,16 @@ from chiasm.config import MODALITIES, HardwareSettings, PathLike, read_settings
 from chiasm.data import photos
 from chiasm.data.examples import writable
 from chiasm.errors import ChiasmError, DataError, RunError, SettingsError, suggest
-from chiasm.searching.conditions import Filter, Where, read_filter
+from chiasm.searching.conditions import Where, read_filter
 from chiasm.searching.folder import IndexFolder
 from chiasm.searching.pinning import open_model, open_pinned, stamp
 
 if TYPE_CHECKING:
     from chiasm.runs.run import Run
     from chiasm.searching.embedding import Embedder
+    from chiasm.searching.indexing import Changes
     from chiasm.searching.reranking import Reranker
-    from chiasm.searching.snapshot import Hits, Snapshot
+    from chiasm.searching.snapshot import Snapshot
 
 MOST_RESULTS, MOST_RERANKED = 10_000, 1_000
 
@@ -34,18 +35,6 @@ class NoSuchPhoto(DataError, KeyError):
     """The index has no such item, or the item no photo."""
 
     __str__ = DataError.__str__  # KeyError's would quote the message.
-
-
-@dataclass(frozen=True)
-class Changes:
-    """What `chiasm.index` did, in rows. One vector may serve several, or be had already."""
-
-    rows: int
-    added: int = 0
-    updated: int = 0
-    dropped: int = 0
-    skipped: int = 0
-    embedded: int = 0
 
 
 @dataclass(frozen=True)
@@ -150,37 +139,31 @@ class Index:
 
         With `return_exceptions`, a bad query fails alone: its `ChiasmError` stands in place of its results.
         """
-
-        def each_of(step: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
-            """A query that has failed goes no further."""
-            outcomes = []
-            for arguments in zip(*columns, strict=True):
-                try:
-                    if isinstance(arguments[-1], ChiasmError):
-                        raise arguments[-1]
-                    outcomes.append(step(*arguments))
-                except ChiasmError as error:
-                    if not return_exceptions:
-                        raise
-                    outcomes.append(error)
-            return outcomes
-
         if candidates is not None:
             _check_count("--candidates", candidates, MOST_RERANKED)
         most = MOST_RESULTS if rerank is None else MOST_RERANKED
-        requests = each_of(lambda query: self._request({"k": k, "where": where}, query, most), queries)
-        reranker = None if rerank is None else self._reranker(rerank)
-        inputs = [each.inputs for each in requests if isinstance(each, _Request)]
-        embedded = iter(self._embedder.queries(inputs) if inputs else ())
-        vectors = [next(embedded) if isinstance(each, _Request) else each for each in requests]
+        outcomes: list[Any] = list(queries)
 
-        def answer(request: _Request, vector: np.ndarray) -> list[Result]:
-            return self._read(lambda now: self._answer(now, request, vector, reranker, candidates), [])
+        def advance(step: Callable[[Any], Any]) -> None:
+            for number, outcome in enumerate(outcomes):
+                try:
+                    outcomes[number] = outcome if isinstance(outcome, ChiasmError) else step(outcome)
+                except ChiasmError as error:
+                    if not return_exceptions:
+                        raise
+                    outcomes[number] = error
 
-        return each_of(answer, requests, vectors)
+        advance(lambda query: self._request({"k": k, "where": where}, query, most))
+        if inputs := [each.inputs for each in outcomes if isinstance(each, _Request)]:
+            reranker = None if rerank is None else self._reranker(rerank)
+            vectors = iter(self._embedder.queries(inputs))
+            advance(lambda request: self._answer(request, next(vectors), reranker, candidates))
+        return outcomes
 
     def _request(self, usual: dict[str, Any], query: Mapping[str, Any], most: int) -> _Request:
         """Checked before any model loads."""
+        if not isinstance(query, Mapping):
+            raise SettingsError(f"A query is a mapping such as {{'text': ...}}, not {type(query).__name__}.")
         for name in query.keys() - {*MODALITIES, *usual}:
             raise SettingsError(f"A query has no {name!r}. {suggest(str(name), [*MODALITIES, *usual])}")
         given = usual | {name: value for name, value in query.items() if value is not None}
@@ -194,21 +177,28 @@ class Index:
 
     def _answer(
         self,
-        now: "Snapshot",
         request: _Request,
-        vector: np.ndarray,
+        vector: np.ndarray | ChiasmError,
         reranker: "Reranker | None",
         candidates: int | None,
     ) -> list[Result]:
-        where: Filter = read_filter(request.where, now.columns)
+        if isinstance(vector, ChiasmError):
+            raise vector
         count = max(request.k, candidates or reranker.candidates) if reranker else request.k
-        hits: Hits = now.nearest(vector, count, where)
-        if reranker:
-            hits = reranker.reorder(request.inputs, self.of, hits, now.inputs([row for row, _ in hits]))
-        hits = hits[: request.k]
-        return [
-            {"id": shown["id"], "image": shown["image"], "score": score} | shown
-            for (_, score), shown in zip(hits, now.shown([row for row, _ in hits]), strict=True)
+
+        def nearest(now: "Snapshot") -> tuple[list[Result], list[dict[str, Any]]]:
+            where = read_filter(request.where, now.columns)
+            if not (hits := now.nearest(vector, count, where)):
+                now.explain(where)
+            results = [
+                {"id": shown["id"], "image": shown["image"], "score": score} | shown
+                for score, shown in zip(hits.values(), now.shown(list(hits)), strict=True)
+            ]
+            return results, now.inputs(list(hits)) if reranker else []
+
+        results, items = self._read(nearest, ([], []))
+        return (reranker.reorder(request.inputs, self.of, results, items) if reranker else results)[
+            : request.k
         ]
 
     @cached_property
@@ -220,13 +210,13 @@ class Index:
     def _reranker(self, model: "Run | PathLike") -> "Reranker":
         from chiasm.searching.reranking import Reranker
 
-        if self._last_reranker is None or self._last_reranker[0] != model:
+        if (last := self._last_reranker) is None or last[0] != model:
             if not isinstance(model, str | os.PathLike):
                 run = model
             else:
                 run = self.run if self._manifest.model.is_named(model) else open_model(model, self._hardware)
-            self._last_reranker = model, Reranker(run)
-        return self._last_reranker[1]
+            self._last_reranker = last = model, Reranker(run)
+        return last[1]
 
     def _read(self, read: Callable[["Snapshot"], _T], of_empty: _T) -> _T:
         """On the newest version. An update frees the older ones' files as it ends, perhaps in mid-read."""
@@ -250,10 +240,8 @@ class Index:
             manifest = self._folder.read()
             if (manifest.model.digest, manifest.of) != (self._manifest.model.digest, self._manifest.of):
                 raise RunError(f"{self.path} has been made anew with other vectors. Open it again.")
-            self._opened = opened = (
-                version,
-                Snapshot.open(self._folder.table(manifest), bool(manifest.settled)),
-            )
+            snapshot = Snapshot.open(self._folder.table(manifest), must_exist=bool(manifest.settled))
+            self._opened = opened = version, snapshot
         return opened[1]
 
 

@@ -52,14 +52,9 @@ def open_table(path: Path) -> Table | None:
 
 
 def schema_of(columns: Sequence[Column], width: int) -> pa.Schema:
-    return pa.schema(
-        [*_OWN_FIELDS, pa.field("vector", pa.list_(pa.float32(), width)), *filter_fields(columns)]
-    )
-
-
-def filter_fields(columns: Sequence[Column]) -> list[pa.Field]:
     texts = [pa.field(column.text, pa.string()) for column in columns]
-    return texts + [pa.field(column.number, pa.float64()) for column in columns if column.has_numbers]
+    numbers = [pa.field(column.number, pa.float64()) for column in columns if column.has_numbers]
+    return pa.schema([*_OWN_FIELDS, pa.field("vector", pa.list_(pa.float32(), width)), *texts, *numbers])
 
 
 def scan(table: Table, names: list[str], where: Expr | None = None) -> pa.Table:

@@ -67,11 +67,11 @@ def pin_of(run: "Run", index: Path) -> Pin:
             [run.folder.config, run.folder.weights, *run.folder.tokenizer.glob("*.json")],
         )
         digest = digest_files(files)
-    place = folder.resolve()
+    place, base = folder.resolve(), index.resolve()
     return Pin(
         name=str(place) if run.path.expanduser().exists() else run.path.as_posix(),
         folder=str(place),
-        beside=os.path.relpath(place, index.resolve()) if place.anchor == index.anchor else str(place),
+        beside=os.path.relpath(place, base) if place.anchor == base.anchor else str(place),
         digest=digest,
         stamps={path.relative_to(folder).as_posix(): stamp(path) for path in files},
     )
@@ -81,12 +81,18 @@ def open_pinned(
     pin: Pin, index: Path, model: "Run | PathLike | None", hardware: dict[str, Any]
 ) -> "tuple[Run, Pin]":
     """The index's model, from where it was or from `model`; and where it is now."""
-    run = open_model(_find(pin, index) if pin.is_named(model) else model, hardware)
-    if (found := pin_of(run, index)).digest == pin.digest:
-        return run, found if found.folder != pin.folder else found.model_copy(update={"name": pin.name})
-    if model is None or found.name == pin.name:
+    is_named, found = pin.is_named(model), None
+    for place in _places(pin, index) if is_named else [model]:
+        run = open_model(place, hardware)
+        if (found := pin_of(run, index)).digest == pin.digest:
+            return run, found.model_copy(update={"name": pin.name}) if found.folder == pin.folder else found
+    if found is None:
         raise RunError(
-            f"{found.name} has been retrained or replaced since it made {index}, so their vectors cannot be "
+            f"{index} was made by {pin.name}, which is no longer there. Say where it is now with --model."
+        )
+    if is_named or found.name == pin.name:
+        raise RunError(
+            f"{pin.name} has been retrained or replaced since it made {index}, so their vectors cannot be "
             f"compared. Name a copy of the old one with --model, or {_AFRESH}"
         )
     raise RunError(
@@ -95,13 +101,8 @@ def open_pinned(
     )
 
 
-def _find(pin: Pin, index: Path) -> str:
+def _places(pin: Pin, index: Path) -> list[str]:
     """A hub id is the last resort: asking the hub takes time, and it may have a newer revision."""
-    for folder in Path(pin.folder), (index / pin.beside).resolve():
-        if (folder / "config.json").is_file():
-            return str(folder)
-    if Path(pin.name).is_absolute():
-        raise RunError(
-            f"{index} was made by {pin.name}, which is no longer there. Say where it is now with --model."
-        )
-    return pin.name
+    folders = dict.fromkeys([Path(pin.folder), (index / pin.beside).resolve()])
+    whole = [str(folder) for folder in folders if all((folder / name).is_file() for name in pin.stamps)]
+    return whole if whole or Path(pin.name).is_absolute() else [pin.name]

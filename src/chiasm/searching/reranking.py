@@ -13,7 +13,6 @@ from chiasm.encoders.store import Store
 from chiasm.errors import RunError, SettingsError
 from chiasm.objectives.match import Match
 from chiasm.runs.run import Run
-from chiasm.searching.snapshot import Hits
 from chiasm.tasks.retrieval import Retrieval
 
 
@@ -40,24 +39,28 @@ class Reranker:
             )
 
     def reorder(
-        self, query: Mapping[str, Any], of: Sequence[str], hits: Hits, items: Sequence[Mapping[str, Any]]
-    ) -> Hits:
+        self,
+        query: Mapping[str, Any],
+        of: Sequence[str],
+        results: list[dict[str, Any]],
+        items: Sequence[Mapping[str, Any]],
+    ) -> list[dict[str, Any]]:
         """With the chances that `predict` gives as scores. An item that can no longer be read is left out."""
-        if not (list(query) == ["text"] and "image" in of) and not (
-            list(query) == ["image"] and "text" in of
-        ):
+        by_text = list(query) == ["text"] and "image" in of
+        if not (by_text or (list(query) == ["image"] and "text" in of)):
             raise SettingsError(
                 "--rerank matches texts with photos. Search photos by words, or texts by an --image."
             )
-        if not hits:
-            return hits
-        by_text = "text" in query
+        if not results:
+            return results
         pairs = [{**item, **query} if by_text else {"text": item["text"], **query} for item in items]
         # The items' patches are worth keeping for the next search. A query is not.
         store = Store(self.run.extractor, shared=by_text)
         store.texts = MemoryShelf()
         rows = store.fill(read_rows(pairs, self.needs, TableSettings()).all)
         corpus = Corpus(leave_out_bad(rows)[0], self.run.tokenizer, store).extracted()
-        chances = [answer["score"] for answer in self.task.predict(self.network, corpus)]
-        readable = [name for (name, _), row in zip(hits, rows, strict=True) if not row.fault]
-        return sorted(zip(readable, chances, strict=True), key=lambda hit: -hit[1])
+        answers = iter(self.task.predict(self.network, corpus))
+        readable = (result for result, row in zip(results, rows, strict=True) if not row.fault)
+        return sorted(
+            (each | {"score": next(answers)["score"]} for each in readable), key=lambda r: -r["score"]
+        )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from chiasm.console import log
-from chiasm.errors import SettingsError
+from chiasm.errors import SettingsError, suggest
 from chiasm.searching import lance
 from chiasm.searching.conditions import ORDERINGS, Condition, Filter
 from chiasm.searching.fields import Column, magnitude
@@ -19,10 +19,10 @@ from chiasm.searching.lance import Expr, col, lit
 MOST_EXACT_ROWS = 100_000
 
 _ORDER = dict(zip(ORDERINGS, (operator.lt, operator.le, operator.gt, operator.ge), strict=True))
-_REMEMBERED_FILTERS = 16
+_REMEMBERED_FILTERS, _MOST_SUGGESTED = 16, 2000
 _REFINED = 4
 
-Hits = list[tuple[int, float]]  # a row and its score, best first
+Hits = dict[int, float]  # rows and their scores, best first
 
 
 class Snapshot:
@@ -50,7 +50,7 @@ class Snapshot:
         places = np.searchsorted(rows, self.passing(where))
         scores = (matrix @ vector)[places]
         best = np.argsort(-scores, kind="stable")[:count]
-        return list(zip(rows[places[best]].tolist(), scores[best].tolist(), strict=True))
+        return dict(zip(rows[places[best]].tolist(), scores[best].tolist(), strict=True))
 
     def shown(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         return (
@@ -76,6 +76,19 @@ class Snapshot:
             return None
         return _all([_any([_all(list(map(self._test, each))) for each in options]) for options in where])
 
+    def explain(self, where: Filter) -> None:
+        """When nothing passes, the likeliest cause is a value that no row has."""
+        for each in (each for options in where for conditions in options for each in conditions):
+            if each.operator == "=" and each.values and not len(self.passing((((each,),),))):
+                cells = lance.scan(self.table, [each.column.text])[0].unique().drop_null()[:_MOST_SUGGESTED]
+                known = dict.fromkeys(
+                    value for cell in cells.to_pylist() for value in cell.split("\n") if value
+                )
+                log.warning(
+                    f"No row's {each.column.name} is {each.values[0]!r}. {suggest(each.values[0], known)}"
+                )
+                return
+
     def _passing(self, where: Filter) -> np.ndarray:
         """One row for each item, in order."""
         found = lance.scan(self.table, ["item"], self.expression(where)).sort_by("_rowid")
@@ -98,7 +111,7 @@ class Snapshot:
             for each in sorted(found, key=lambda each: (each["_distance"], each["_rowid"])):
                 items.setdefault(each["item"], (each["_rowid"], 1 - each["_distance"]))
             if len(items) >= count or len(found) < limit:
-                return list(items.values())[:count]
+                return dict(list(items.values())[:count])
             limit *= 8  # Some items have many rows.
 
     def _test(self, condition: Condition) -> Expr:

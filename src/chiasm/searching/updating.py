@@ -17,13 +17,13 @@ from chiasm.data.examples import Row
 from chiasm.data.rows import refuse_if_too_bad, with_digests
 from chiasm.errors import DataError
 from chiasm.searching.collection import Collection, Entry, content_of, files, record_of
-from chiasm.searching.writing import Writer
+from chiasm.searching.writing import ROWS_IN_FILE, Writer
 
 if TYPE_CHECKING:
     from chiasm.searching.embedding import Embedder
 
 _ITEMS_AT_ONCE = 128  # Their patches are in memory together.
-_SECONDS_BETWEEN_COMMITS, _MOST_ROWS_IN_COMMIT = 10, 20_000
+_SECONDS_BETWEEN_COMMITS = 10
 _FEW_ROWS = 100
 
 
@@ -57,7 +57,8 @@ class Update:
         lost = [
             name for name, old in self.stored.items() if name not in ids and old["content"] not in contents
         ]
-        if 2 * len(lost) > len(self.stored) and (len(lost) >= _FEW_ROWS or not is_same_source):
+        is_tidying = is_same_source and len(lost) < min(_FEW_ROWS, len(self.stored))
+        if 2 * len(lost) > len(self.stored) and not is_tidying:
             cause = (
                 f"{len(self.bad):,} rows cannot be used, first {self.bad[0].complaint}. " if self.bad else ""
             )
@@ -72,9 +73,8 @@ class Update:
             refuse_if_too_bad(self.bad)
 
     def apply(self, embedder: "Embedder | None", committed: Callable[[], None]) -> None:
-        self.writer.set_columns(self.collection.columns)
         reused = [content for content in self.by_content if content in self.had]
-        for some in _pieces(reused, _MOST_ROWS_IN_COMMIT):
+        for some in _pieces(reused, ROWS_IN_FILE):
             self._put(dict(zip(some, self.writer.stored_vectors([self.had[c] for c in some]), strict=True)))
             committed()
         for vectors in self._embed(embedder) if embedder else ():
@@ -83,6 +83,7 @@ class Update:
         self.refuse_if_all_bad()
         present = {row.id for row in self.written} | {entry.id for entry in self.kept}
         self.writer.drop(gone := [name for name in self.stored if name not in present])
+        self.writer.keep_columns(self.collection.columns)
         self.dropped = len(gone)
         committed()
 
@@ -106,7 +107,7 @@ class Update:
                 self.embedded += len(vectors)
                 bar.advance(len(contents))
                 is_due = time.monotonic() - since >= _SECONDS_BETWEEN_COMMITS
-                if waiting and (is_due or len(waiting) >= _MOST_ROWS_IN_COMMIT):
+                if waiting and (is_due or len(waiting) >= ROWS_IN_FILE):
                     yield waiting
                     waiting, since = {}, time.monotonic()
         if waiting:

@@ -14,6 +14,8 @@ from chiasm.console import log
 from chiasm.searching import lance, snapshot
 from chiasm.searching.fields import Column
 
+ROWS_IN_FILE = 20_000  # A small change then rewrites little.
+
 _IDS_AT_ONCE = 10_000
 _GROWTH_BEFORE_REBUILDING = 2
 
@@ -37,34 +39,35 @@ class Writer:
         with self._writing():
             return lance.as_matrix(lance.take(self.before, rows, ["vector"])["vector"])
 
-    def set_columns(self, columns: Sequence[Column]) -> None:
-        """A new one is empty until its rows are `put`."""
-        if self.table is None:
-            return
-        wanted = lance.filter_fields(columns)
-        had = {field.name for field in lance.filter_fields(Column.among(self.table.schema.names))}
-        with self._writing():
-            if new := [field for field in wanted if field.name not in had]:
-                self.table.add_columns(new)
-            if gone := had - {field.name for field in wanted}:
-                self.table.drop_columns(sorted(gone))
-
     def put(
         self, records: list[dict[str, Any]], vectors: np.ndarray, columns: Sequence[Column], are_new: bool
     ) -> None:
-        schema = lance.schema_of(columns, vectors.shape[1])
-        place = schema.get_field_index("vector")
-        rows = pa.Table.from_pylist(records, schema.remove(place)).add_column(
-            place, schema.field(place), pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+        """In place of any rows with these ids. A new column is empty in the rows that are yet to be put."""
+        width = vectors.shape[1]
+        wanted, flat = (
+            lance.schema_of(columns, width),
+            pa.FixedSizeListArray.from_arrays(vectors.ravel(), width),
         )
         with self._writing():
+            had = wanted if self.table is None else self.table.schema
+            if new := [field for field in wanted if field.name not in had.names]:
+                self.table.add_columns(new)
+            schema, place = pa.schema([*had, *new]), had.get_field_index("vector")
+            rows = pa.Table.from_pylist(records, schema.remove(place)).add_column(place, schema[place], flat)
             if self.table is None:
                 self.table = lance.connect(self.path.parent).create_table(self.path.stem, rows)
             elif are_new:
-                self.table.add(rows.select(self.table.schema.names))
+                self.table.add(rows)
             else:
-                merge = self.table.merge_insert("id").when_matched_update_all().when_not_matched_insert_all()
-                merge.execute(rows.select(self.table.schema.names))
+                self.table.merge_insert("id").when_matched_update_all().when_not_matched_insert_all().execute(
+                    rows
+                )
+
+    def keep_columns(self, columns: Sequence[Column]) -> None:
+        """Only once no row relies on the others."""
+        with self._writing():
+            if gone := set(self.table.schema.names) - set(lance.schema_of(columns, 1).names):
+                self.table.drop_columns(sorted(gone))
 
     def drop(self, ids: Sequence[str]) -> None:
         with self._writing():
@@ -88,7 +91,11 @@ class Writer:
     def _tidy(self) -> None:
         """With no other writer, a file that no version names was left by a crash."""
         with warnings.catch_warnings(action="ignore"):  # It warns of readers, but ours try again.
-            self.table.optimize(cleanup_older_than=timedelta(0), delete_unverified=True)
+            self.table.optimize(
+                cleanup_older_than=timedelta(0),
+                delete_unverified=True,
+                compaction_options={"target_rows_per_fragment": ROWS_IN_FILE},
+            )
 
     def _writing(self) -> Any:
         return lance.storing(self.path.parent, "write")
