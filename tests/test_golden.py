@@ -17,13 +17,19 @@ from chiasm.config import CLIP_ROLES, MODALITIES
 from chiasm.converting import scale
 from chiasm.encoders.corpus import Sample
 from chiasm.encoders.extractor import Regions
+from chiasm.encoders.lexicon import END, UNKNOWN, Lexicon
 from chiasm.models.batch import Batch, Words, collate_visuals
 from chiasm.models.soho import hidden_twins
+from chiasm.nn.constraints import Demand
+from chiasm.nn.continuation import Continuation
+from chiasm.nn.decoding import Alphabet, Search, decode
 from chiasm.nn.harmony import harmonise
+from chiasm.nn.packing import positions_of
 from chiasm.objectives import OBJECTIVES
 from chiasm.objectives.base import Targets
 from chiasm.objectives.labels import SummaryLabels
 from chiasm.objectives.word_head import word_logits
+from chiasm.objectives.writer import CachedPen, Tables, teacher_forced
 
 pytestmark = pytest.mark.golden
 
@@ -228,15 +234,47 @@ def test_vilbert(golden):
         golden.check(output, golden.head(head, encoded), mask)
 
 
-@folders("oscar-*")
+@folders("oscar-captioning")
+def test_oscar_captioning(golden, name):
+    inputs, outputs, network = golden.inputs, golden.outputs, golden.network
+    settings, start, real = golden.run.config.settings, int(inputs["tag_start"]), inputs["text_mask"].bool()
+    samples = [
+        Sample(
+            (np.empty(0, int),),
+            (photo(features[present, :-6], features[present, -6:-2]),),
+            tags=ids[start:][own[start:]][:-1].numpy(),
+        )
+        for features, present, ids, own in zip(
+            inputs["region_features"], inputs["region_mask"].bool(), inputs["input_ids"], real, strict=True
+        )
+    ]
+    memory = network(replace(network.fusion.collate_prefix(samples), is_prefix=True)).memory
+    tables, lexicon = Tables(network), Lexicon(golden.run.config.labels.pieces, golden.run.tokenizer)
+    theirs = tables.head.ids  # for each of our pieces
+    ours = theirs.argsort()
+
+    # As in training: each word of a caption, masked or not, sees itself and those before it.
+    words, after = real[:, 1:start], Continuation(memory, theirs.device)
+    counts = words.sum(1).numpy()
+    after.expect(counts, np.tile(np.tri(counts.max(), dtype=bool), (len(counts), 1, 1)))
+    pieces = ours[inputs["input_ids"][:, 1:start][words]].numpy()
+    logits = tables.logits(pieces, 1 + positions_of(counts), after, np.arange(len(pieces)))
+    same(logits[:, ours], outputs["mlm_logits"][:, 1:start][words], "mlm_logits")
+
+    for kind, beams in ("beam", int(inputs["num_beams"])), ("greedy", 1):
+        search = Search(settings.max_tokens, beams, settings.length_penalty, settings.early_stop)
+        alphabet = Alphabet(END, UNKNOWN, lexicon.joins, np.arange(len(theirs)))
+        found = decode(CachedPen(tables, memory, 3), alphabet, search, [Demand()] * 3)
+        written = [theirs[[*each.tokens, END]].tolist() for each in found]
+        assert written == [ids[ids > 0][1:].tolist() for ids in outputs[f"{kind}_ids"]]
+        golden.check(f"{kind}_scores", torch.tensor([each.log_chance for each in found]))
+    logits = teacher_forced(tables, memory, [[np.array([*each.tokens, END])] for each in found])
+    golden.check("greedy_step_logits", logits[:, ours], outputs["greedy_ids"][:, 1:] > 0)
+
+
+@folders("oscar-[pv]*")
 def test_oscar(golden, name):
     inputs, network = golden.inputs, golden.network
-    if "captioning" in name:  # Its tags sit at fixed positions, after a gap; no task lays a batch out so.
-        states = golden.outputs["hidden_states"][:, : inputs["text_mask"].shape[1]][
-            inputs["text_mask"].bool()
-        ]
-        golden.check("mlm_logits", word_logits(network, states), inputs["text_mask"])
-        return
     features = inputs["region_features"]
     encoded = network(region_batch(inputs, features[..., :-6], features[..., -6:-2]))
 

@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch.nn import functional as F
 
 from chiasm.console import log
 from chiasm.converting.conversion import Conversion, StoredHead, Use
 from chiasm.converting.vocabulary import label_set
 from chiasm.data.labels import LabelSet
+from chiasm.encoders.lexicon import Lexicon
+from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.errors import SettingsError, listing
 from chiasm.objectives.labels import SummaryLabels
 from chiasm.objectives.match import Match
 from chiasm.objectives.options import Choices
 from chiasm.objectives.word_head import WORD_HEAD
-from chiasm.tasks import Choice, Classify, Pretraining, Retrieval, Vqa
+from chiasm.objectives.writer import WRITER
+from chiasm.tasks import Choice, Classify, Generate, Pretraining, Retrieval, Vqa
 
 
 def choose_task(made: Conversion, asked: str | None) -> str:
@@ -35,7 +39,10 @@ def choose_task(made: Conversion, asked: str | None) -> str:
         )
     use = uses[name]
     made.architecture["options"] = made.architecture.get("options", {}) | use.options
-    if name.startswith(Retrieval.name):
+    made.settings = use.settings
+    if use.head == WORD_HEAD:
+        task = Generate.name
+    elif name.startswith(Retrieval.name):
         _rename(made, use.head, Match.head)
         made.heads[Match.head] = _with_two_classes(made.heads[Match.head])
         task = Retrieval.name
@@ -67,11 +74,22 @@ def choose_labels(made: Conversion, names: Sequence[str] | None) -> LabelSet:
     return label_set(names, count)
 
 
+def as_writer(made: Conversion, tokenizer: Tokenizer) -> LabelSet:
+    """Turn the masked-word head into one that writes every piece of the vocabulary."""
+    pieces, weights = Lexicon.of_word_pieces(tokenizer).pieces, made.heads.pop(WORD_HEAD).weights
+    ids = torch.tensor([meaning for _, meaning in pieces])
+    weights |= {name: weights[name][ids] for name in weights.keys() & {"bias", "decoder.weight"}}
+    made.heads[WRITER] = StoredHead(weights | {"ids": ids, "offsets": torch.zeros(len(ids), made.width)})
+    return LabelSet(pieces=pieces)
+
+
 def _uses(made: Conversion) -> dict[str, Use]:
     """The family's, and what Chiasm's own task names stand for."""
     uses = dict(made.uses)
     if classifiers := [use for use in uses.values() if _classifies(made.heads[use.head])]:
         uses[Classify.name] = classifiers[0]
+    if "captioning" in uses:
+        uses[Generate.name] = uses["captioning"]
     if Match.head in made.heads:
         uses.setdefault(Retrieval.name, Use(Match.head))
     return uses

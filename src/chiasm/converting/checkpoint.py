@@ -3,6 +3,7 @@
 import pickle
 import re
 import warnings
+from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ _FILE_PATTERNS = (
     ("pytorch_model.bin",),
     ("*.bin", "*.th", "*.pth", "*.pt", "*.model"),
 )
-_NOT_WEIGHTS = ("training_args.bin",)
+_ARGUMENTS = "training_args.bin"
 _OLD_SPELLINGS = {
     r"(^|(?<=\.))_?module\.": "",  # of wrappers for several GPUs, and of VL-BERT's for several choices
     r"(?<=LayerNorm)\.gamma$": ".weight",
@@ -100,6 +101,14 @@ class Checkpoint:
         return self._left[name]
 
 
+def read_training_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Those that Oscar pickles beside its weights. A namespace only holds values, and runs nothing."""
+    if not (path := checkpoint.path.with_name(_ARGUMENTS)).is_file():
+        return {}
+    with loading(str(path), "training arguments"), torch.serialization.safe_globals([Namespace]):
+        return vars(torch.load(path, map_location="cpu", weights_only=True))
+
+
 def within(module: str, weights: Weights) -> Weights:
     return {f"{module}.{name}": tensor for name, tensor in weights.items()}
 
@@ -111,7 +120,7 @@ def _find(path: Path) -> Path:
         raise RunError(f"Cannot open the checkpoint {path}: there is no such file or folder.")
     for patterns in _FILE_PATTERNS:
         names = sorted(each.name for pattern in patterns for each in path.glob(pattern))
-        names = [name for name in names if name not in _NOT_WEIGHTS and not name.startswith(".")]
+        names = [name for name in names if name != _ARGUMENTS and not name.startswith(".")]
         if len(names) > 1:
             raise RunError(f"{path} holds several checkpoints: {listing(names, 5)}. Name one of the files.")
         if names:

@@ -27,7 +27,8 @@ class Use:
     """What choosing a `--task` means."""
 
     head: str
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # of the model
+    settings: dict[str, Any] = field(default_factory=dict)  # of the run
 
 
 class Conversion:
@@ -40,6 +41,7 @@ class Conversion:
         self.heads: dict[str, StoredHead] = {}
         self.headless_objectives: list[str] = []  # They were trained through another's head.
         self.uses: dict[str, Use] = {}  # by --task, the default first
+        self.settings: dict[str, Any] = {}  # of the use that was chosen
         self.backbone: Weights = {}  # of a CNN that comes along
 
     @property

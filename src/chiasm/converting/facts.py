@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from chiasm.converting.checkpoint import Checkpoint
+from chiasm.converting.checkpoint import Checkpoint, read_training_arguments
 from chiasm.encoders.hub import loading
 from chiasm.errors import RunError
 
@@ -36,6 +36,12 @@ class Facts:
         """Of another file beside the weights, whose fields would clash with these. It may be absent."""
         other, path = copy.copy(self), self._checkpoint.path.with_name(name)
         other._fields = _read(path) if path.is_file() else {}
+        return other
+
+    def of_training(self) -> "Facts":
+        """The arguments of the script that trained it, if they were kept."""
+        other = copy.copy(self)
+        other._fields = read_training_arguments(self._checkpoint)
         return other
 
     def get(self, name: str, default: _T) -> _T:

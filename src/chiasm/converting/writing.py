@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from chiasm.config import MODALITIES, Settings
+from chiasm.converting.answering import as_writer
 from chiasm.converting.checkpoint import within
 from chiasm.converting.conversion import Conversion
 from chiasm.converting.resnet import write_resnet
@@ -19,7 +20,7 @@ from chiasm.models.sizes import DEFAULT_TEXT_TOKENS
 from chiasm.nn.hardware import Hardware
 from chiasm.objectives import OBJECTIVES
 from chiasm.runs.folder import RunConfig, RunFolder
-from chiasm.tasks import Pretraining
+from chiasm.tasks import Generate, Pretraining
 
 _INPUTS = ("image", "text")
 # What Chiasm adds to the published models. As they are built, these change no output.
@@ -33,6 +34,8 @@ def write_run(
     words = len(made.body["words.weight"])
     tokenizer = read_tokenizer(checkpoint, words, made.facts.get("do_lower_case", True))
     architecture = _architecture(made, tokenizer.special)
+    if task == Generate.name:
+        labels = as_writer(made, tokenizer)
     if architecture.cnn:
         digest = write_resnet(folder.extractor / "backbone", architecture.cnn, made.backbone)
         extractor = extractor.model_copy(update={"files_digest": digest})
@@ -91,6 +94,7 @@ def _settings(made: Conversion, model: str, task: str, architecture: Architectur
         dropout=architecture.dropout,
         tags=extractor.gives_tags if "tags" in MODELS[model].offers else None,
         **sight,
+        **made.settings,
     )
 
 

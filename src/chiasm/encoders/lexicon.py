@@ -45,7 +45,9 @@ class Lexicon:
         marks, pieces = (tokenizer.special.unknown, tokenizer.special.end), []
         for meaning in (each for each in range(tokenizer.size) if each not in marks):
             letters = tokenizer.decode([meaning])
-            pieces.append((letters[2:] if letters.startswith("##") else spaced(letters), meaning))
+            pieces.append(
+                (letters.removeprefix("##") if letters.startswith("##") else spaced(letters), meaning)
+            )
         return cls([*(("", mark) for mark in marks), *pieces], tokenizer)
 
     def split(self, texts: Sequence[str]) -> list[list[Piece]]:

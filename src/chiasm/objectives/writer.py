@@ -26,7 +26,7 @@ from chiasm.objectives.word_head import WordHead
 
 WRITER = "generate"
 
-_PROBE = -1  # The last row of `Tables.inputs`.
+PROBE = -1  # The last row of `Tables.inputs`.
 
 
 class Writer(WordHead):
@@ -71,11 +71,11 @@ def teacher_forced(tables: Tables, memory: Memory, texts: Sequence[Sequence[np.n
     if tables.fusion.writes_by_probe:
         guesses = np.tile([True, False], len(pieces))  # A probe, then the word that it stands for,
         needed = guesses | (positions < lengths[owners]).repeat(2)  # unless nothing follows that.
-        pieces = np.where(guesses, _PROBE, pieces.repeat(2))[needed]
+        pieces = np.where(guesses, PROBE, pieces.repeat(2))[needed]
         owners, positions, guesses = owners.repeat(2)[needed], positions.repeat(2)[needed], guesses[needed]
         lasts = ~guesses
     else:
-        pieces = np.where(positions == 1, _PROBE, np.roll(pieces, 1))
+        pieces = np.where(positions == 1, PROBE, np.roll(pieces, 1))
         guesses = lasts = np.ones(len(pieces), bool)
     counts = np.bincount(owners_of(np.array([len(each) for each in texts]))[owners], minlength=len(texts))
     places = np.arange(counts.max())
@@ -96,11 +96,11 @@ class CachedPen:
 
     def begin(self, slots: int) -> Tensor:
         self.past = np.zeros((len(self.past), slots, 0), bool)
-        return self._run([np.full(self.past.shape[:2], _PROBE)])
+        return self._run([np.full(self.past.shape[:2], PROBE)])
 
     def extend(self, parents: np.ndarray, tokens: np.ndarray) -> Tensor:
         self.past = self.past[np.arange(len(parents))[:, None], parents]
-        return self._run([tokens, np.full_like(tokens, _PROBE)][: 1 + self.tables.fusion.writes_by_probe])
+        return self._run([tokens, np.full_like(tokens, PROBE)][: 1 + self.tables.fusion.writes_by_probe])
 
     def narrow(self, prefixes: np.ndarray) -> None:
         self.past = self.past[prefixes]

@@ -111,6 +111,8 @@ def needs_of(config: RunConfig, task: Task, with_targets: bool) -> Needs:
         welcome += tuple(role for role in known if asked and role not in asked)
         return Needs(tuple(required), tuple(asked or known), every_column=bool(asked), welcome=welcome)
     read = [role for role in task.needs_for(config.offers).optional if role in config.sources]
+    if isinstance(task, Generate) and "target" not in config.sources:  # It only ever wrote captions.
+        read = [role for role in read if role not in ("text", "table")]
     # One question may well have none of these, and any model can read a context.
     spare = [
         role for role in task.needs.optional if role == "context" or (role == "mentions" and role in read)
