@@ -96,17 +96,17 @@ class Catalogue:
     def warm_up(self) -> None:
         """Load the weights now: a damaged run is then told at the start, and no client waits for them."""
         Image.linear_gradient("L").save(photo := io.BytesIO(), "PNG")
-        trial = {"image": photo.getvalue(), "text": "a photo", "choices": ["yes", "no"]}
+        usual = {"image": photo.getvalue(), "text": "a photo"}
+        if_required = {"choices": ["yes", "no"], "boxes": [[0, 0, 128, 128], [128, 128, 256, 256]]}
         for run in self.runs.values():
             if not (tasks := abilities(run)):
-                run.embed_each([{role: trial.get(role) for role in readable(run.config)}])
-            for each in tasks:
-                if "labels" not in each.required:
-                    inputs = {role: trial.get(role) for role in each.required + each.optional}
-                    run.predict_each([inputs], task=each.task)
+                run.embed_each([{role: usual.get(role) for role in readable(run.config)}])
+            for each in (each for each in tasks if "labels" not in each.required):
+                inputs = {role: usual.get(role) for role in each.optional}
+                inputs |= {role: (usual | if_required).get(role, "a") for role in each.required}
+                run.predict_each([inputs], task=each.task)
         for index in self.indexes.values():
-            for role in {"text", "image"}.intersection(readable(index.run.config)):
-                index.search_many([{role: trial[role]}], return_exceptions=True)
+            index.search_many([{role: value} for role, value in usual.items()], return_exceptions=True)
 
     def for_clients(self, error: object) -> str:
         """The Python API's message, with names in place of the server's paths, and fields for flags."""

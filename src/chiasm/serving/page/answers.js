@@ -17,7 +17,7 @@ const READINGS = {
   choice: (found, fields) => [found.answer, found.chances.map((chance, n) => [fields.choices[n], chance])],
   retrieval: (found) => [found.match ? "They match" : "They do not match", [["match", found.score]]],
   generate: (found) => [found.output, []],
-  grounding: (found, fields) => [fields.span || fields.text, [[place(found.box), found.confidence]]],
+  grounding: (found, fields) => [fields.span || fields.text, found.boxes.map((box, n) => [place(box), found.confidences[n]])],
   relation: (found) =>
     found.relations
       ? [found.relations.map(triple)[0] ?? "No relations", found.relations.map((e) => [triple(e), e.confidence])]
@@ -36,13 +36,14 @@ export async function predict(mode, fields) {
     make("ol", { className: "bars" }, ...ranked.map(bar)),
   ];
   const draw = async (word) => {
-    const picture = await (await call("draw", { ...asked, beams: undefined, require: undefined, word })).blob();
+    const picture = await (await call("draw", { ...asked, require: undefined, word })).blob();
     figure.replaceChildren(show(make("img", { id: "drawn", alt: "The photo, with what was found" }), picture));
   };
   const hasHeat = mode.fuses && fields.image?.length && fields.text;
   const first = mode.kind === "grounding" ? fields.span || fields.text : undefined;
   if (mode.kind === "grounding" || mode.kind === "relation") await draw(first);
-  return [...parts, hasHeat && wordButtons(fields.text, first, draw, figure), figure, asJson(found)];
+  const words = hasHeat && wordButtons(fields.text, first, draw, figure);
+  return [make("div", { className: "reading" }, ...parts, words, asJson(found)), figure];
 }
 
 export async function embed(mode, fields) {

@@ -28,6 +28,8 @@ const FIELDS = {
   labels: ["Labels", "cat, dog, bicycle", "input", names],
   choices: ["Choices", "One on each line", "textarea", lines],
   span: ["Only this phrase of it", "", "input"],
+  boxes: ["Candidate boxes", "x1, y1, x2, y2 in pixels, one on each line", "textarea", (text) => lines(text).map(names)],
+  mentions: ["Mentions", '[{"span": "he", "box": 0}]', "input"],
   triple: ["Relation to verify", "person, ride, horse", "input", names],
   context: ["Context", "Facts or history", "input"],
   table: ["Fields", "brand: Acme", "textarea", (text) => Object.fromEntries(lines(text).map(pair))],
@@ -71,7 +73,10 @@ function enter(chosen, button) {
   if (typed && mode.required.includes("text")) byId("ask").elements.text.value = typed;
   byId("photo").hidden = !roles.includes("image");
   byId("go").textContent = KINDS[mode.kind][0];
-  if (mode.kind === "search") return submit({});
+  if (mode.kind === "search") {
+    usePhotos([]); // The last mode's photo would join every query.
+    return submit({});
+  }
   latest++;
   present([make("p", { className: "soft waiting" }, KINDS[mode.kind][2])]);
 }
