@@ -28,6 +28,7 @@ from typing import NamedTuple
 import numpy as np
 
 import chiasm
+from chiasm.files import cache_folder
 
 WARM_UP, ALONE = 16, 16
 
@@ -145,6 +146,8 @@ def main() -> None:
     args = options.parse_args()
     logging.getLogger("chiasm").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as cache:
+        (programs := cache_folder() / "int8").mkdir(parents=True, exist_ok=True)
+        Path(cache, "int8").symlink_to(programs)  # Compiled layers are no photo's features.
         os.environ["CHIASM_CACHE"] = cache
         figures = measure(args, Path(cache))
     print(json.dumps(figures) if args.json else "\n".join(f"{k:24} {v:.6g}" for k, v in figures.items()))

@@ -35,10 +35,11 @@ _MADE = {}  # Each test file that imports a fixture gets its own, whatever the s
 
 @pytest.fixture(scope="session")
 def served(tmp_path_factory, towers):
-    """A run of three tasks, a zero-shot model, and an index whose names and fields are awkward."""
+    """A run of four tasks, a zero-shot model, and an index whose names and fields are awkward."""
     if not _MADE:
         folder = tmp_path_factory.mktemp("served")
-        tables, tasks = write_exercises(folder, 10), ["vqa", "grounding", "choice"]
+        tables, tasks = write_exercises(folder, 10), ["vqa", "grounding", "choice", "generate"]
+        tables["generate"] = folder / "captions.jsonl"
         brief = {"steps": 1, "batch_size": 4, "validations": 1, **TINY}
         mixed = chiasm.finetune(*map(tables.get, tasks), task=tasks, out=folder / "mixed", **brief)
         photos = sorted((folder / "images").iterdir())

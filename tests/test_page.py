@@ -47,7 +47,7 @@ def choose(page, mode):
     page.locator("nav button", has_text=mode).dispatch_event("click")
 
 
-def test_a_dropped_photo_is_asked_about_grounded_and_classified(page, client, served):
+def test_a_dropped_photo_is_asked_about_grounded_captioned_and_classified(page, client, served):
     photo, run = served["photos"][0], served["mixed"]
     expected = run.predict(image=photo, text="这是什么颜色?", task="vqa")
     page.goto(client.service.url)
@@ -67,6 +67,10 @@ def test_a_dropped_photo_is_asked_about_grounded_and_classified(page, client, se
     assert drawn.value.ok
     expect(page.locator(".words [aria-pressed=true]")).to_have_text("a red circle")
     expect(page.locator("#drawn")).to_have_js_property("naturalWidth", 800)
+
+    choose(page, "Caption")
+    page.locator("#go").click()
+    expect(page.locator("#answer")).to_have_text(run.predict(image=photo, task="generate")["output"])
 
     choose(page, "Classify")
     page.get_by_label("Labels").fill(f"猫，{MARKUP}")

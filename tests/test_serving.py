@@ -75,7 +75,7 @@ def spied(monkeypatch, owner, method):
 def test_it_says_what_is_served(client, served):
     info = client.get("/info").json()
     tasks = {run["name"]: {each["task"]: each for each in run["tasks"]} for run in info["runs"]}
-    assert list(tasks["mixed"]) == ["vqa", "grounding", "choice"]
+    assert list(tasks["mixed"]) == ["vqa", "grounding", "choice", "generate"]
     assert tasks["mixed"]["grounding"]["required"] == ["image", "text"]
     assert list(tasks[served["zero"].path.name]) == ["classify", "retrieval"]
     assert [(each["name"], each["items"]) for each in info["indexes"]] == [("gallery", 7)]
@@ -97,6 +97,7 @@ def test_the_reference_and_the_schema_stand_alone(client):
         ("vqa", {"text": "什么颜色? what colour is the cross?", "context": "a fact"}),
         ("grounding", {"text": "a red circle", "span": [6, 12]}),
         ("choice", {"text": "what shape is it?", "choices": ["a circle, or two", "[a cross]"]}),
+        ("generate", {"beams": 2, "max_tokens": 6, "require": ["cross"]}),
     ],
 )
 def test_json_and_forms_get_the_python_apis_answer(client, served, task, inputs):
@@ -132,6 +133,13 @@ def test_like_requests_share_a_batch_and_a_bad_one_fails_alone(client, served, m
     assert [each.json() for each in replies[:4]] == close_to(expected)
     assert [each.status_code for each in replies[4:]] == [422, 422]
     assert "cannot read the photo" in replies[4].text and "got no text" in replies[5].text
+
+
+def test_a_seed_gives_one_sample_whoever_else_asks(client, served):
+    asked = {"task": "generate", "temperature": 2, "sampling_seed": 1, "max_tokens": 6}
+    expected = close_to(served["mixed"].predict(image=(photo := served["photos"][0]), **asked))
+    replies = at_once(client, "/predict", [asked | {"run": "mixed", "image": encoded(photo)}] * 2)
+    assert [each.json() for each in replies] == [expected] * 2
 
 
 def test_a_crash_in_a_batch_is_only_its_causes(client, served, monkeypatch):

@@ -69,7 +69,9 @@ def _add_models(app: FastAPI, catalogue: Catalogue, batcher: Batcher) -> None:
         """Requests share a batch if they differ only in their inputs."""
         run, options = catalogue.run(body.run), body.given("run")
         inputs = {role: options.pop(role) for role in sorted(_INPUTS.intersection(options))}
-        return await answer((verb, run, json.dumps(options)), partial(getattr(run, verb), **options), inputs)
+        # In one batch, equal inputs would draw different samples from their seed.
+        kind = None if "sampling_seed" in options else (verb, run, json.dumps(options))
+        return await answer(kind, partial(getattr(run, verb), **options), inputs)
 
     @app.post("/predict", openapi_extra=Predict.openapi())
     async def predict(request: Request) -> Response:

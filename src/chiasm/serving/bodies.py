@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from chiasm.config import as_names
+from chiasm.config import DecodingSettings, as_names
 from chiasm.data import photos
 from chiasm.data.cells import MAX_PHOTOS_IN_ROW
 from chiasm.data.questions import MAX_ITEMS
@@ -148,14 +148,11 @@ class _Question(_ForRun):
         return super().photos + [photo for each in of_choices for photo in each]
 
 
-class Predict(_Question):
+class Predict(DecodingSettings, _Question):
     labels: _Names | None = Field(None, description="A zero-shot model's classes.")
     query: _Names | None = Field(None, description="scale: the modalities on one side of a match.")
     gallery: _Names | None = Field(None, description="scale: those on the other side.")
-    beams: int | None = Field(None, ge=1, le=16, description="generate: the width of the search.")
-    max_tokens: int | None = Field(None, ge=1, le=512, description="generate: the longest output.")
-    require: _Names | None = Field(None, description="generate: words that the output must have.")
-    temperature: float | None = Field(None, ge=0, description="generate: sample, in place of a search.")
+    require: _Names | None = Field(None, description="Words that the text must hold, as zebra,红色.")
 
 
 class Draw(_Question):

@@ -21,6 +21,9 @@ from chiasm.runs.zero_shot import ZeroShot
 from chiasm.searching.folder import IndexFolder
 from chiasm.searching.index import Index
 from chiasm.serving.bodies import Predict
+from chiasm.tasks.classify import Classify
+from chiasm.tasks.generate import Generate
+from chiasm.tasks.subset_retrieval import SubsetRetrieval
 
 _T = TypeVar("_T")
 
@@ -119,22 +122,22 @@ class Catalogue:
 
 def abilities(run: Run) -> list[Ability]:
     config = run.config
-    if isinstance(run, ZeroShot):
-        return [Ability("classify", "classify", ["labels"], ["image", "text"]), *_ability(config)]
     if config.parts:
-        return [replace(each, task=name) for name in config.parts for each in _ability(config.part(name))]
-    return _ability(config)
+        return [replace(each, task=name) for name in config.parts for each in _trained(config.part(name))]
+    by_names = Ability(Classify.name, Classify.name, ["labels"], ["image", "text"])
+    return [by_names] * isinstance(run, ZeroShot) + _trained(config)
 
 
-def _ability(config: RunConfig) -> list[Ability]:
-    """None if no head was trained for it, or if it needs what no request can give, such as a building."""
-    task = config.new_task(config.new_task().predicts_as)
-    needs, fields = needs_of(config, task, with_targets=False), Predict.model_fields
-    has_head = "modalities" in config.offers or any(each.head in config.heads for each in task.objectives())
-    if not has_head or not all(role in fields for role in needs.required):
-        return []
-    optional = dict.fromkeys(role for role in (*needs.optional, *needs.welcome) if role in fields)
-    return [Ability(task.name, task.name, list(needs.required), list(optional))]
+def _trained(config: RunConfig) -> list[Ability]:
+    """The tasks that have a head, and need nothing that a request cannot give, such as a building."""
+    found, fields, stand_in = [], Predict.model_fields, config.new_task().predicts_as
+    for task in map(config.new_task, (stand_in, Generate.name) if stand_in else (config.task,)):
+        needs = needs_of(config, task, with_targets=False)
+        has_head = any(each.head in config.heads for each in task.objectives())
+        if (has_head or isinstance(task, SubsetRetrieval)) and all(role in fields for role in needs.required):
+            optional = dict.fromkeys(role for role in (*needs.optional, *needs.welcome) if role in fields)
+            found.append(Ability(task.name, task.name, list(needs.required), list(optional)))
+    return found
 
 
 def _open(source: PathLike, hardware: Mapping[str, Any]) -> Run | Index:

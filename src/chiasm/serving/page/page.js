@@ -49,7 +49,6 @@ function modesOf({ runs, indexes }) {
   const ofRun = (run) =>
     (run.tasks.length ? run.tasks : [{ kind: "embed", required: [], optional: run.embeds }]).map((task) => ({
       ...task,
-      optional: task.kind === "generate" ? [...task.optional, "require"] : task.optional,
       source: run.name,
       fuses: run.fuses,
     }));
