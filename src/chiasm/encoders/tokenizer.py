@@ -14,11 +14,11 @@ import tokenizers
 
 from chiasm.encoders.hub import loading, quiet_transformers
 from chiasm.files import write_json
+from chiasm.metrics.caption_words import UNSPACED
 
 TOLERABLE_UNKNOWN_SHARE = 0.01
 
 _MOST_LEARNT_WORDS = 8000
-_UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 _ALWAYS_KNOWN = string.ascii_lowercase + string.digits + string.punctuation
 
 
@@ -164,7 +164,7 @@ def spells_spaced_words(character: str) -> bool:
 
 def is_unspaced(character: str) -> bool:
     """Whether it is of a script that puts no spaces between words."""
-    return unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)
+    return bool(UNSPACED.match(character))
 
 
 def framed_length(sentences: Sequence[np.ndarray]) -> int:
