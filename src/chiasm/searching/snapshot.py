@@ -20,7 +20,9 @@ MOST_EXACT_ROWS = 100_000
 
 _ORDER = dict(zip(ORDERINGS, (operator.lt, operator.le, operator.gt, operator.ge), strict=True))
 _REMEMBERED_FILTERS, _MOST_SUGGESTED = 16, 2000
-_REFINED = 4
+# A text lies far from all photos, so its best ones are spread over many of the sqrt(rows) partitions.
+PROBED_PARTITIONS = 200
+_REFINED = 3  # times as many as are asked for are scored again from their whole vectors
 
 Hits = dict[int, float]  # rows and their scores, best first
 
@@ -104,8 +106,10 @@ class Snapshot:
         limit, test = count, self.expression(where)
         while True:
             query = self.table.search(vector, "vector").distance_type("dot").refine_factor(_REFINED)
-            if test is not None:
-                query = query.where(test, prefilter=True).search_effort(1.0)
+            if test is None:
+                query = query.nprobes(PROBED_PARTITIONS)
+            else:  # The rows that pass may all lie in far partitions.
+                query = query.where(test, prefilter=True).nprobes(self.rows)
             found = query.select(["item", "_distance"]).with_row_id(True).limit(limit).to_arrow().to_pylist()
             items: dict[int, tuple[int, float]] = {}
             for each in sorted(found, key=lambda each: (each["_distance"], each["_rowid"])):

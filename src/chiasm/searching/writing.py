@@ -81,7 +81,7 @@ class Writer:
             rows = self.table.count_rows()
             if rows > max(snapshot.MOST_EXACT_ROWS, _GROWTH_BEFORE_REBUILDING * partitioned_rows):
                 log.info(f"Building the approximate index of {rows:,} vectors.")
-                config = lance.IvfRq("dot", num_partitions=math.isqrt(rows))
+                config = lance.IvfRq("dot", math.isqrt(rows), num_bits=5, max_iterations=20, sample_rate=128)
                 self.table.create_index("vector", config=config)
                 self.table.create_index("id", config=lance.BTree())
                 self._tidy()
