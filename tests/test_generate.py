@@ -136,6 +136,16 @@ def test_self_critical_steps_raise_the_reward(trained, few_scenes):
     assert run.evaluate(data, temperature=1, sampling_seed=0)["cider"] > 1.4 * before > 0
 
 
+@pytest.mark.parametrize("model", ["chiasm", "vilbert"])
+def test_it_trains_and_writes_in_bf16(model, trained, rows, device):
+    exact = perturb(trained(model, "generate")).predict(rows, beams=1, max_tokens=1)
+    run = perturb(trained(model, "generate", {"device": str(device), "precision": "bf16"}))
+    rough = run.predict(rows, beams=1, max_tokens=1)
+    assert [each["confidence"] for each in rough] == pytest.approx([e["confidence"] for e in exact], abs=0.02)
+    for critical in 0, 1:
+        assert stepper_for(run, rows, self_critical=critical).backward(0).isfinite().all()
+
+
 def test_it_writes_its_targets_as_they_are_spelt(tmp_path):
     data = [
         {"text": f"say {n}", "target": text, "split": split}

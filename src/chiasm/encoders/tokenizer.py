@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -157,6 +158,7 @@ class Tokenizer:
         return unknown / max(sum(len(text) - text.count(" ") for text in texts), 1)
 
 
+@lru_cache(maxsize=1 << 16)
 def spells_spaced_words(character: str) -> bool:
     """Marks count: they are the vowels of Indic scripts. Where no spaces part the words, pieces must do."""
     return unicodedata.category(character)[0] in "LMN" and not is_unspaced(character)

@@ -14,6 +14,7 @@ Elementwise = Callable[[Tensor], Tensor]
 # oneDNN's 1 x 1 convolution is the same product, 5 to 15% faster, once there are rows enough to pay
 # for rearranging the weights.
 _LEAST_ROWS_TO_CONVOLVE = 256
+_MOST_ROWS_TO_STREAM, _LEAST_WEIGHTS_TO_STREAM = 128, 1 << 17
 
 
 class Linear(nn.Linear):
@@ -24,9 +25,29 @@ class Linear(nn.Linear):
 def linear(rows: Tensor, weight: Tensor, bias: Tensor, activation: Elementwise | None = None) -> Tensor:
     """[N, in] -> [N, out]. An `activation` is applied to the input."""
     on_cpu = rows.device.type == "cpu" and torch.is_autocast_enabled("cpu")
-    if on_cpu and has_native_bf16(rows.device):
+    # Autocast keeps its casts of the weights, which the many small steps of decoding cannot afford to redo.
+    if (
+        on_cpu
+        and has_native_bf16(rows.device)
+        and (torch.is_grad_enabled() or len(rows) >= _LEAST_ROWS_TO_CONVOLVE)
+    ):
         return _Bf16Linear.apply(rows.bfloat16(), weight, bias, activation)
-    return F.linear(activation(rows) if activation else rows, weight, bias)
+    rows = activation(rows) if activation else rows
+    if not on_cpu and _waits_for_memory(rows, weight):
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return F.linear(rows, weight, bias)
+
+
+def _waits_for_memory(rows: Tensor, weight: Tensor) -> bool:
+    """As a step of decoding does. oneDNN streams the weights up to twice as fast as the default BLAS."""
+    return (
+        not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        and weight.is_cpu
+        and rows.dtype == weight.dtype == torch.float32
+        and 0 < len(rows) <= _MOST_ROWS_TO_STREAM
+        and weight.numel() >= _LEAST_WEIGHTS_TO_STREAM
+        and torch.backends.mkldnn.is_available()
+    )
 
 
 class _Bf16Linear(torch.autograd.Function):

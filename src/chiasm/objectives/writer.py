@@ -19,6 +19,7 @@ from chiasm.encoders.lexicon import Piece
 from chiasm.models.base import FusionModel, Model
 from chiasm.models.network import Network
 from chiasm.nn.continuation import Continuation
+from chiasm.nn.hardware import product_dtype
 from chiasm.nn.linear import linear
 from chiasm.nn.memory import Memory
 from chiasm.nn.packing import owners_of, positions_of, starts_of, to_device
@@ -50,8 +51,9 @@ class Tables:
         rows = fusion.word_table(
             torch.cat([head.ids, head.ids.new_full([1], fusion.architecture.special.mask)])
         )
-        self.inputs = torch.cat([rows[:-1] + head.offsets, rows[-1:]])
-        self.outputs = head.decoder.weight if head.decoder else self.inputs[:-1]
+        rows[:-1] += head.offsets
+        self.inputs = rows
+        self.outputs = (head.decoder.weight if head.decoder else rows[:-1]).to(product_dtype(fusion.device))
 
     def logits(
         self, pieces: np.ndarray, positions: np.ndarray, after: Continuation, read: np.ndarray
