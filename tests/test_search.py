@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ import chiasm
 from chiasm.data import photos
 from chiasm.data.products import write_products
 from chiasm.data.rows import read_rows
+from chiasm.encoders import extractor
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
 from chiasm.objectives.popularity import popularity_of
@@ -479,3 +481,14 @@ def test_the_commands(cli, shop, towers, tuned, tmp_path, monkeypatch):
     assert cli("search", "index", "a", "circle", "--rerank", tuned.path).code == 0
     refused = cli("search", "index", "a circle", "--rerank", towers)
     assert refused.code == 2 and "no fusion layers" in refused.err and not refused.out
+
+
+def test_large_weights_are_hashed_again_only_once_touched(tmp_path, monkeypatch):
+    monkeypatch.setattr(extractor, "_LARGE_FILE_BYTES", 0)
+    (weights := tmp_path / "weights").write_bytes(b"first")
+    first = extractor.digest_files([weights])
+    with monkeypatch.context() as patch:
+        patch.setattr(extractor, "blake3", SimpleNamespace(digest_size=32))
+        assert extractor.digest_files([weights]) == first
+    weights.write_bytes(b"second")
+    assert extractor.digest_files([weights]) != first

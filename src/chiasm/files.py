@@ -14,6 +14,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("CHIASM_CACHE") or user_cache_path("chiasm", appauthor=False))
 
 
+def stamp(path: Path) -> str:
+    """It changes when the file does. Unlike the time of modification, that of change cannot be set back."""
+    try:
+        found = path.stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which takes the place of `path` if the block ends well."""

@@ -4,6 +4,7 @@ import hashlib
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,10 +21,13 @@ from chiasm.data.media import Media
 from chiasm.data.photos import Photo
 from chiasm.encoders import sound
 from chiasm.errors import DataError, RunError, SettingsError
+from chiasm.files import cache_folder, replacing, stamp
 from chiasm.nn.hardware import Hardware
 
 # Raise it whenever a change to decoding or extraction alters the output: it is in the cache's key.
 _RECIPE_VERSION = 2
+
+_LARGE_FILE_BYTES = 64 << 20
 
 WHOLE_IMAGE = [0.0, 0.0, 1.0, 1.0]
 
@@ -180,8 +184,21 @@ def copy_files(files: Iterable[Path], folder: Path) -> None:
 
 
 def digest_files(files: Iterable[Path]) -> str:
-    """BLAKE3, as towers weigh gigabytes and are checked each time that they load."""
     digest = hashlib.sha256()
     for path in sorted(files):
-        digest.update(path.name.encode() + blake3(max_threads=blake3.AUTO).update_mmap(path).digest())
+        digest.update(path.name.encode() + _digest_file(path))
     return digest.hexdigest()[:32]
+
+
+def _digest_file(path: Path) -> bytes:
+    """Towers weigh gigabytes and are checked at each load, so the cache notes an untouched file's digest."""
+    name = hashlib.sha256(ascii((path.resolve(), stamp(path))).encode()).hexdigest()[:32]
+    note, is_large = cache_folder() / "digests" / name, path.stat().st_size > _LARGE_FILE_BYTES
+    with suppress(OSError):
+        if is_large and len(noted := note.read_bytes()) == blake3.digest_size:
+            return noted
+    digest = blake3(max_threads=blake3.AUTO).update_mmap(path).digest()
+    if is_large:
+        with suppress(OSError), replacing(note) as partial:
+            partial.write_bytes(digest)
+    return digest

@@ -18,8 +18,8 @@ from chiasm.data.questions import QuestionReader
 from chiasm.data.rows import rows_of
 from chiasm.data.tables import Table
 from chiasm.errors import DataError
+from chiasm.files import stamp
 from chiasm.searching.fields import Column, Fields, magnitude_of, shown_name
-from chiasm.searching.pinning import stamp
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,10 @@ from chiasm.config import MODALITIES, HardwareSettings, PathLike, read_settings
 from chiasm.data import photos
 from chiasm.data.examples import writable
 from chiasm.errors import ChiasmError, DataError, RunError, SettingsError, suggest
+from chiasm.files import stamp
 from chiasm.searching.conditions import Where, read_filter
 from chiasm.searching.folder import IndexFolder
-from chiasm.searching.pinning import open_model, open_pinned, stamp
+from chiasm.searching.pinning import open_model, open_pinned
 
 if TYPE_CHECKING:
     from chiasm.runs.run import Run

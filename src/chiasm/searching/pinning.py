@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from chiasm.config import PathLike
 from chiasm.errors import RunError
+from chiasm.files import stamp
 
 if TYPE_CHECKING:
     from chiasm.runs.run import Run
@@ -30,15 +31,6 @@ class Pin(BaseModel, frozen=True, extra="forbid"):
         if not isinstance(model, str | os.PathLike):
             return model is None
         return os.fspath(model) == self.name or Path(model).expanduser().resolve() == Path(self.folder)
-
-
-def stamp(path: Path) -> str:
-    """It changes when the file does. Unlike the time of modification, that of change cannot be set back."""
-    try:
-        found = path.stat()
-    except (OSError, ValueError):
-        return ""
-    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
 def open_model(model: "Run | PathLike | None", hardware: dict[str, Any]) -> "Run":
