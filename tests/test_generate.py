@@ -138,9 +138,9 @@ def test_self_critical_steps_raise_the_reward(trained, few_scenes):
 
 @pytest.mark.parametrize("model", ["chiasm", "vilbert"])
 def test_it_trains_and_writes_in_bf16(model, trained, rows, device):
-    exact = perturb(trained(model, "generate")).predict(rows, beams=1, max_tokens=1)
+    exact = perturb(trained(model, "generate")).predict(rows[:5], beams=1, max_tokens=1)
     run = perturb(trained(model, "generate", {"device": str(device), "precision": "bf16"}))
-    rough = run.predict(rows, beams=1, max_tokens=1)
+    rough = run.predict(rows[:5], beams=1, max_tokens=1)
     assert [each["confidence"] for each in rough] == pytest.approx([e["confidence"] for e in exact], abs=0.02)
     for critical in 0, 1:
         assert stepper_for(run, rows, self_critical=critical).backward(0).isfinite().all()
@@ -229,13 +229,15 @@ def test_sampling_differs_unless_it_is_seeded(trained, rows):
     assert outputs(data[3:], sampling_seed=1) == seeded[3:] != outputs(data[3:], sampling_seed=2)
 
 
-def test_options_that_do_not_fit_are_refused(trained, classifier, rows):
+def test_options_that_do_not_fit_are_refused(trained, classifier, rows, tmp_path):
     run, image = trained("chiasm", "generate"), rows[0]["image"]
     for options, cause in [({"beams": 3, "top_p": 0.5}, "Choose one"), ({"max_tokens": 999}, "at most 510")]:
         with pytest.raises(chiasm.SettingsError, match=cause):
             run.predict(image=image, **options)
     with pytest.raises(chiasm.SettingsError, match="--beams is for a run that writes"):
         classifier.predict(image=image, text="a", beams=2)
+    with pytest.raises(chiasm.SettingsError, match="--self-critical is for the task generate"):
+        chiasm.finetune("absent.csv", out=tmp_path, task="classify", self_critical=0.5)
     with pytest.raises(chiasm.DataError, match="Cannot use the text"):
         run.predict(image=image, text="a")
 

@@ -93,7 +93,8 @@ def decode(
         if search.early_stop or search.beams == 1:
             leading = np.where(beams.accepted, beams.sums, -np.inf).max(1) / scale
             over[rows] |= (ended[rows] >= search.beams) & (leading <= best[rows])
-        if not (going := ~over[rows].reshape(-1, per_prefix).all(1)).any():
+        going = np.invert(over[rows].reshape(-1, per_prefix).min(1))
+        if not going.any():
             break
         parents = (parents + (np.arange(len(rows)) % per_prefix * beams.slots)[:, None]).reshape(
             len(going), -1
@@ -144,7 +145,9 @@ class _Beams:
         logs[..., alphabet.end].masked_fill_(to_device(~(self.accepted & may_end), device), -torch.inf)
         if search.temperature:
             # One draw serves all of a text's slots, so that no batch-mate's banks shift its stream.
-            draws = to_device(np.float32([rngs[row].random() for row in self.rows]), device)
+            draws = to_device(
+                np.array([rngs[row].random() for row in self.rows.tolist()], np.float32), device
+            )
             chosen = _draw(logs / search.temperature, search.top_p, draws)
             of_chosen = logs.gather(2, chosen)
         else:

@@ -12,7 +12,7 @@ from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.lexicon import END, UNKNOWN, Lexicon, Piece
 from chiasm.encoders.tokenizer import spells_spaced_words
 from chiasm.errors import DataError
-from chiasm.nn.constraints import Demand, Form
+from chiasm.nn.constraints import Demand, Form, Phrase
 from chiasm.nn.decoding import Alphabet
 from chiasm.objectives.writer import Tables
 
@@ -46,7 +46,7 @@ class Speller:
         tags = [tag for tag in best_tags(corpus, row) if tag not in words] if settings.require_tags else []
         if len(words) > MOST_PHRASES:
             raise DataError(f"it requires {len(words)} words; the limit is {MOST_PHRASES}")
-        phrases = [(self._form(word),) for word in words]
+        phrases: list[Phrase] = [(self._form(word),) for word in words]
         phrases += [(self._form(tag), *self._known_plurals(tag)) for tag in tags]
         demand = Demand(tuple(phrases), len(words) + min(settings.require_tags or 0, len(tags)), len(words))
         if demand.length > (most := min(MOST_PIECES, self.tables.fusion.architecture.positions - 2)):

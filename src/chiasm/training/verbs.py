@@ -6,7 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from chiasm.config import HardwareSettings, PathLike, Settings, TableSettings, flag, read_settings
+from chiasm.config import (
+    DecodingSettings,
+    HardwareSettings,
+    PathLike,
+    Settings,
+    TableSettings,
+    flag,
+    read_settings,
+)
 from chiasm.console import log
 from chiasm.data.facts import read_facts
 from chiasm.data.labels import LabelSet
@@ -19,7 +27,7 @@ from chiasm.models.base import Branch
 from chiasm.nn.hardware import choose_hardware
 from chiasm.runs.folder import RunFolder
 from chiasm.runs.run import Run
-from chiasm.tasks import TASKS, find_task
+from chiasm.tasks import TASKS, Generate, find_task
 from chiasm.tasks.base import Task
 from chiasm.tasks.pretraining import Pretraining, check_objectives
 from chiasm.training.checkpoint import Progress, load_checkpoint, save_checkpoint
@@ -37,6 +45,9 @@ _FREE_ON_RESUME = {
     *TableSettings.model_fields,
     "max_bad_fraction",
 }
+_OF_GENERATE = {*DecodingSettings.model_fields, "self_critical"} - {
+    "max_tokens"
+}  # `captioning` has that too.
 
 
 def pretrain(
@@ -94,6 +105,10 @@ def tasks_for(settings: Settings, offers: frozenset[Branch], tables: int = 1) ->
     read_stages(settings, list(tasks))
     if settings.facts and not any(task.needs.facts for task in tasks.values()):
         raise SettingsError("--facts is for the task vqa.")
+    if (
+        asked := settings.model_dump(include=_OF_GENERATE, exclude_defaults=True)
+    ) and Generate.name not in names:
+        raise SettingsError(f"{flag(next(iter(asked)))} is for the task {Generate.name}.")
     if settings.objectives is not None:
         if names != [Pretraining.name]:
             raise SettingsError(f"--objectives belongs to `pretrain`; the task {names[0]} has its own.")
