@@ -233,8 +233,10 @@ def test_messages_name_runs_and_not_their_folders(client, served):
     zero = served["zero"]
     reply = client.post("/predict", json={"run": zero.path.name, "task": "grounding", "text": "a"})
     assert reply.status_code == 422 and reply.json()["error"].startswith(f"{zero.path.name} never trained")
-    said = client.service.catalogue.for_clients("cannot read /data/a.jpg: 1/2 of C:\\b.png. See --task.")
-    assert said == "cannot read a file: 1/2 of a file. See task."
+    said = client.service.catalogue.for_clients(
+        "cannot read /data/a.jpg: 1/2 of C:\\b.png. See --task or `chiasm --help`."
+    )
+    assert said == "cannot read a file: 1/2 of a file. See task or `chiasm --help`."
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ The Python API takes a string for a path. Here a file is always bytes, and no fi
 is listed, so a request can name nothing on the server.
 """
 
+import asyncio
 import base64
 import re
 from typing import Annotated, Any, Self
@@ -102,7 +103,7 @@ class Body(_Strict):
             raise HTTPException(422, complaint(error.errors(include_input=False)[0])) from None
         except ValueError as error:
             raise HTTPException(400, f"Cannot read the body: {error}.") from None
-        if sum(map(photos.pixel_count, body.photos)) > limits.PIXELS:
+        if await asyncio.to_thread(sum, map(photos.pixel_count, body.photos)) > limits.PIXELS:
             raise HTTPException(413, f"A request's photos may have {limits.PIXELS:,} pixels at most.")
         return body
 

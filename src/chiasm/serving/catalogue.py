@@ -28,7 +28,7 @@ from chiasm.tasks.subset_retrieval import SubsetRetrieval
 _T = TypeVar("_T")
 
 _PATH = re.compile(r"""(?<![^\s'"(])(?:/|[A-Za-z]:\\|\\\\)[^\s'"]*[^\s'".,:;)]""")
-_FLAG = re.compile(r"(?<!\S)--(?=[a-z])")
+_FLAG = re.compile(r"(`[^`]*`)|(?<!\S)--(?=[a-z])")  # but for those in a quoted command
 
 
 class NotServed(SettingsError):
@@ -99,7 +99,7 @@ class Catalogue:
     def warm_up(self) -> None:
         """Load the weights now: a damaged run is then told at the start, and no client waits for them."""
         Image.linear_gradient("L").save(photo := io.BytesIO(), "PNG")
-        usual = {"image": photo.getvalue(), "text": "a photo"}
+        usual: dict[str, Any] = {"image": photo.getvalue(), "text": "a photo"}
         if_required = {"choices": ["yes", "no"], "boxes": [[0, 0, 128, 128], [128, 128, 256, 256]]}
         for run in self.runs.values():
             if not (tasks := abilities(run)):
@@ -117,7 +117,7 @@ class Catalogue:
         served: dict[str, Run | Index] = {**self.runs, **self.indexes}
         for name, each in sorted(served.items(), key=lambda item: -len(str(item[1].path))):
             message = message.replace(str(each.path), name)
-        return writable(_FLAG.sub("", _PATH.sub("a file", message)))
+        return writable(_FLAG.sub(r"\1", _PATH.sub("a file", message)))
 
 
 def abilities(run: Run) -> list[Ability]:

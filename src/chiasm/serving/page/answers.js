@@ -3,6 +3,7 @@
 import { ask, call, failure, make, show } from "./tools.js";
 
 const MOST_BARS = 6;
+const MOST_BOXES = 3;
 const percent = (chance) => `${(100 * chance).toFixed(chance > 0.995 || chance < 0.1 ? 1 : 0)}%`;
 const triple = (each) => `${each.subject} ${each.predicate} ${each.object}`;
 const place = (box) => `[${box.map(Math.round).join(", ")}]`;
@@ -17,10 +18,16 @@ const READINGS = {
   choice: (found, fields) => [found.answer, found.chances.map((chance, n) => [fields.choices[n], chance])],
   retrieval: (found) => [found.match ? "They match" : "They do not match", [["match", found.score]]],
   generate: (found) => [found.output, []],
-  grounding: (found, fields) => [fields.span || fields.text, found.boxes.map((box, n) => [place(box), found.confidences[n]])],
+  grounding: (found, fields) => [
+    fields.span || fields.text,
+    found.boxes.slice(0, MOST_BOXES).map((box, n) => [place(box), found.confidences[n]]),
+  ],
   relation: (found) =>
     found.relations
-      ? [found.relations.map(triple)[0] ?? "No relations", found.relations.map((e) => [triple(e), e.confidence])]
+      ? [
+          found.relations.map(triple)[0] ?? "No relations",
+          found.relations.map((e) => [triple(e), e.confidence]),
+        ]
       : [`${found.triple.join(" ")}: ${found.holds ? "yes" : "no"}`, []],
 };
 
@@ -37,7 +44,9 @@ export async function predict(mode, fields) {
   ];
   const draw = async (word) => {
     const picture = await (await call("draw", { ...asked, require: undefined, word })).blob();
-    figure.replaceChildren(show(make("img", { id: "drawn", alt: "The photo, with what was found" }), picture));
+    figure.replaceChildren(
+      show(make("img", { id: "drawn", alt: "The photo, with what was found" }), picture),
+    );
   };
   const hasHeat = mode.fuses && fields.image?.length && fields.text;
   const first = mode.kind === "grounding" ? fields.span || fields.text : undefined;
@@ -60,12 +69,15 @@ function bar([name, chance]) {
 function wordButtons(text, phrase, draw, figure) {
   const segments = [...new Intl.Segmenter(undefined, { granularity: "word" }).segment(text)];
   const words = segments.filter((each) => each.isWordLike).map((each) => each.segment);
-  const buttons = [...new Set(phrase ? [phrase, ...words] : words)].slice(0, 40).map((word) =>
-    make("button", { type: "button", ariaPressed: String(word === phrase), onclick: choose }, word),
-  );
+  const buttons = [...new Set(phrase ? [phrase, ...words] : words)]
+    .slice(0, 40)
+    .map((word) =>
+      make("button", { type: "button", ariaPressed: String(word === phrase), onclick: choose }, word),
+    );
   async function choose({ target }) {
     const isOn = target.ariaPressed !== "true";
-    for (const each of buttons) Object.assign(each, { ariaPressed: String(isOn && each === target), disabled: true });
+    for (const each of buttons)
+      Object.assign(each, { ariaPressed: String(isOn && each === target), disabled: true });
     try {
       if (isOn || phrase) await draw(isOn ? target.textContent : undefined);
       else figure.replaceChildren();

@@ -14,12 +14,20 @@ export async function search(mode, fields, onPick) {
   if (Object.values(query).some((value) => value && value.length !== 0)) {
     const { results } = await ask("search", { index: mode.source, k: PAGE, ...fields });
     add(results);
-    return [make("p", { className: "soft" }, results.length ? `The nearest ${results.length}` : "Nothing fits."), grid];
+    return [
+      make("p", { className: "soft" }, results.length ? `The nearest ${results.length}` : "Nothing fits."),
+      grid,
+    ];
   }
   const more = make("button", { type: "button", className: "more" }, "Show more");
   async function turnPage() {
     more.hidden = true;
-    const page = new URLSearchParams({ index: mode.source, limit: PAGE, offset: grid.children.length, where });
+    const page = new URLSearchParams({
+      index: mode.source,
+      limit: PAGE,
+      offset: grid.children.length,
+      where,
+    });
     const { items } = await ask(`items?${page}`);
     add(items);
     more.hidden = items.length < PAGE || grid.children.length >= mode.items;
@@ -33,7 +41,10 @@ export async function search(mode, fields, onPick) {
 
 function card({ id, image, score, ...fields }, onPick) {
   const filled = Object.entries(fields).filter(([, value]) => value !== null && value !== "");
-  const written = filled.map(([name, value]) => [name, typeof value === "object" ? JSON.stringify(value) : value]);
+  const written = filled.map(([name, value]) => [
+    name,
+    typeof value === "object" ? JSON.stringify(value) : value,
+  ]);
   const title = [["id", id], ...written].map((pair) => pair.join(": ")).join("\n");
   const name = make("span", { className: "name", dir: "auto" }, String(id));
   const lines = written.slice(0, MOST_FIELDS).map(([, value]) => value);

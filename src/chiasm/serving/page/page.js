@@ -17,10 +17,18 @@ const KINDS = {
   search: ["Search", "Words", "Finds the nearest items."],
 };
 
-const lines = (text) => text.split("\n").map((line) => line.trim()).filter(Boolean);
+const lines = (text) =>
+  text
+    .split("\n")
+    .map((line) => line.trim())
+    .filter(Boolean);
 const names = (text) => lines(text.replace(/[,，、]/g, "\n"));
 const quoted = (text) => `"${text.replaceAll('"', '""')}"`;
-const pair = (line) => line.match(/^([^=:：]*)[=:：]?(.*)$/).slice(1).map((part) => part.trim());
+const pair = (line) =>
+  line
+    .match(/^([^=:：]*)[=:：]?(.*)$/)
+    .slice(1)
+    .map((part) => part.trim());
 
 // By role: a title, a hint, the element, and how to read it.
 const FIELDS = {
@@ -28,7 +36,12 @@ const FIELDS = {
   labels: ["Labels", "cat, dog, bicycle", "input", names],
   choices: ["Choices", "One on each line", "textarea", lines],
   span: ["Only this phrase of it", "", "input"],
-  boxes: ["Candidate boxes", "x1, y1, x2, y2 in pixels, one on each line", "textarea", (text) => lines(text).map(names)],
+  boxes: [
+    "Candidate boxes",
+    "x1, y1, x2, y2 in pixels, one on each line",
+    "textarea",
+    (text) => lines(text).map(names),
+  ],
   mentions: ["Mentions", '[{"span": "he", "box": 0}]', "input"],
   triple: ["Relation to verify", "person, ride, horse", "input", names],
   context: ["Context", "Facts or history", "input"],
@@ -52,7 +65,14 @@ function modesOf({ runs, indexes }) {
       source: run.name,
       fuses: run.fuses,
     }));
-  const ofIndex = (each) => ({ ...each, kind: "search", source: each.name, required: [], optional: each.reads, rerankers });
+  const ofIndex = (each) => ({
+    ...each,
+    kind: "search",
+    source: each.name,
+    required: [],
+    optional: each.reads,
+    rerankers,
+  });
   return [...runs.flatMap(ofRun), ...indexes.map(ofIndex)];
 }
 
@@ -95,11 +115,18 @@ function searchFields() {
   const column = select("Column", new Option("None", ""), mode.columns);
   const operator = select("Operator", null, ["=", "!=", "<", ">", "~"]);
   const value = make("input", { ariaLabel: "Value", dir: "auto" });
-  const rerank = select("Rerank", new Option("None", ""), mode.rerankers.map((run) => run.name));
+  const rerank = select(
+    "Rerank",
+    new Option("None", ""),
+    mode.rerankers.map((run) => run.name),
+  );
   readers.where = () => column.value && `${quoted(column.value)} ${operator.value} ${quoted(value.value)}`;
   readers.rerank = () => rerank.value;
   const filter = make("label", {}, "Filter", make("span", { className: "filter" }, column, operator, value));
-  return [mode.columns.length ? filter : "", mode.rerankers.length ? make("label", {}, "Rank again with", rerank) : ""];
+  return [
+    mode.columns.length ? filter : "",
+    mode.rerankers.length ? make("label", {}, "Rank again with", rerank) : "",
+  ];
 }
 
 function readForm() {
