@@ -43,7 +43,6 @@ from chiasm.training.verbs import tasks_for
 _ROWS_TO_TIME, _CLIPS_TO_TIME = 48, 6
 _LEAST_IMAGE_SIZE = 32
 _PHOTOS_AHEAD = 256
-_LACKS_ANSWER = tuple(f"its {role} is empty" for role in (*TRUTH_ROLES, "goal"))
 _TELLING_ROLES = {
     "answers": "vqa",
     "choices": "choice",
@@ -145,7 +144,7 @@ def _likely_task(sources: set[str], offers: frozenset[Branch]) -> str | None:
 
 
 def _hides_its_answer(row: Row) -> bool:
-    return row.split == "test" and row.fault.endswith(_LACKS_ANSWER)
+    return row.split == "test" and row.lacks in (*TRUTH_ROLES, "goal")
 
 
 def _undecodable(pictures: Sequence[Picture], settings: Settings) -> dict[str, str]:

@@ -261,11 +261,23 @@ def predict(
     one |= {"context": context, "choices": choice or None, "span": span, "triple": triple}
     one["boxes"] = [each.split(",") for each in box] if box else None
     if draw or word:
-        _draw(run, draw, word, task, one, dict(settings))
-    settings |= {"query": query, "gallery": gallery, "clusters": clusters}
+        _check_picture(draw, image)
+    asked = {
+        "query": query,
+        "gallery": gallery,
+        "clusters": clusters,
+        "labels": as_names(labels),
+        "split": split,
+    }
     with _writing(output, data) as rows:
-        answer = chiasm.predict(run, data, **one, task=task, labels=as_names(labels), split=split, **settings)
+        opened = chiasm.load(run, **{name: settings.pop(name) for name in HardwareSettings.model_fields})
+        answer = opened.predict(data, **one, task=task, **asked, **settings)
         rows += answer if data else [answer]
+    if draw:
+        from chiasm.data.drawing import save_picture
+
+        save_picture(draw, opened.draw(**one, word=word, task=task, found=answer, **settings))
+        print(f"Drew {draw}", file=sys.stderr)
     if json:
         printing.as_json({"predictions": rows} if data else answer)
     elif output:
@@ -311,24 +323,14 @@ for command in (searching.index, searching.search, serving.serve, exporting.expo
     app.command()(command)
 
 
-def _draw(
-    run: str,
-    path: Path | None,
-    word: str | None,
-    task: str | None,
-    one: dict[str, Any],
-    settings: dict[str, Any],
-) -> None:
-    from chiasm.data.drawing import check_picture_name, save_picture
+def _check_picture(path: Path | None, images: list[str] | None) -> None:
+    from chiasm.data.drawing import check_picture_name
 
-    if path is None or not one["image"]:
+    if path is None or not images:
         raise chiasm.SettingsError("A picture takes one input's --image, and a file to --draw it in.")
     check_picture_name(path)
-    if any(Path(image).resolve() == path.resolve() for image in one["image"]):
+    if any(Path(image).resolve() == path.resolve() for image in images):
         raise chiasm.SettingsError(f"Drawing in {path} would replace the photo. Choose another name.")
-    opened = chiasm.load(run, **{name: settings.pop(name) for name in HardwareSettings.model_fields})
-    save_picture(path, opened.draw(**one, word=word, task=task, **settings))
-    print(f"Drew {path}", file=sys.stderr)
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from chiasm.data.buildings import Building
 from chiasm.data.media import Media
 from chiasm.data.photos import Photo
@@ -37,6 +39,9 @@ class Picture:
             min(max(edge / side, 0.0), 1.0) for edge, side in zip(box, 2 * self.size, strict=True)
         )
         return x1, y1, x2, y2
+
+    def in_pixels(self, fractions: np.ndarray) -> list[list[float]]:
+        return (fractions.astype(float) * (2 * self.size)).round(2).tolist()
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +167,7 @@ class Row:
     group: str = ""  # the `--group-by` value
     corpus: int = 0  # which of a training's tables it is from
     fault: str = ""  # why the row cannot be used
+    lacks: str = ""  # the role that is empty, if that is why
     truth: Truth = Truth()
     set: str = ""  # shared by the rows that are scored together
     subset: str = ""  # a benchmark's own name for its split

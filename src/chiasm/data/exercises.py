@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from chiasm.data.output import write_rows
-from chiasm.data.scenes import COLOURS, SHAPES, Scene, Thing, questions_for, split_of, write_scenes
+from chiasm.data.scenes import COLOURS, SHAPES, Scene, Thing, any_of, questions_for, split_of, write_scenes
 
 T = TypeVar("T")
 _Row = dict[str, Any]
@@ -77,10 +77,6 @@ def _shuffled(items: Sequence[T], rng: _Rng) -> list[T]:
     return [items[index] for index in rng.permutation(len(items))]
 
 
-def _any(items: Sequence[T], rng: _Rng) -> T:
-    return items[int(rng.integers(len(items)))]
-
-
 def _boxes(things: Sequence[Thing]) -> list[list[int]]:
     return [list(thing.box) for thing in things]
 
@@ -92,7 +88,7 @@ def _kind_of(answer: str) -> tuple[str, ...]:
 def _answers(truth: str, rng: _Rng) -> list[str]:
     """A few disagree, as in VQA."""
     wrong = [answer for answer in _kind_of(truth) if answer != truth]
-    odd = [_any(wrong, rng) for _ in range(rng.integers(_MOST_ODD_ANSWERS + 1))]
+    odd = [any_of(wrong, rng) for _ in range(rng.integers(_MOST_ODD_ANSWERS + 1))]
     return _shuffled(odd + [truth] * (_ANSWERS - len(odd)), rng)
 
 
@@ -126,7 +122,7 @@ def _facts_vqa(places: Mapping[str, list[_Place]], scene: Scene, rng: _Rng) -> I
 
 def _pairs(peers: Mapping[str, list[Scene]], scene: Scene, rng: _Rng) -> Iterator[_Row]:
     """A sentence is true as often as it is false. A split of very few scenes may give no rows."""
-    claim, colour, pool = _any(list(_CLAIMS), rng), _any(list(COLOURS), rng), peers[scene.split]
+    claim, colour, pool = any_of(list(_CLAIMS), rng), any_of(list(COLOURS), rng), peers[scene.split]
     found: dict[bool, list[list[str]]] = {True: [], False: []}
     for indices in rng.integers(len(pool), size=(_PAIRS_TRIED, 2)):
         left, right = (pool[index] for index in indices)
@@ -178,7 +174,7 @@ def _grounding(scene: Scene, rng: _Rng) -> Iterator[_Row]:
 def _referring(scene: Scene, rng: _Rng) -> Iterator[_Row]:
     for thing in scene.things:
         yield {
-            "text": f"the {_any((thing.name, thing.shape, f'{thing.colour} thing'), rng)}",
+            "text": f"the {any_of((thing.name, thing.shape, f'{thing.colour} thing'), rng)}",
             "target_boxes": _boxes([thing]),
             "boxes": _boxes(_shuffled(scene.things, rng)),
         }

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from chiasm.data.output import write_rows
-from chiasm.data.scenes import COLOURS, SHAPES, SIDE, draw_shape, split_of
+from chiasm.data.scenes import COLOURS, SHAPES, SIDE, any_of, draw_shape, split_of
 
 # In the title, the table, the photo, the clip and the sound.
 PRIVATE_TRAITS = {
@@ -43,15 +43,20 @@ def write_products(folder: Path, count: int, seed: int = 0) -> Path:
 
 
 def _write_product(folder: Path, number: int, rng: np.random.Generator) -> dict[str, Any]:
-    colour, shape = _any(tuple(COLOURS), rng), _any(SHAPES, rng)
-    private = {trait: _any(values, rng) for trait, values in PRIVATE_TRAITS.items()}
+    colour, shape = any_of(tuple(COLOURS), rng), any_of(SHAPES, rng)
+    private = {trait: any_of(values, rng) for trait, values in PRIVATE_TRAITS.items()}
     image, video, audio = f"images/{number:05}.png", f"videos/{number:05}.mp4", f"sounds/{number:05}.wav"
     _photo(colour, shape, private["backdrop"], rng).save(folder / image, compress_level=1)
     _save_clip(folder / video, _clip(colour, shape, private["motion"], rng))
     _save_sound(folder / audio, _sound(colour, shape, private["loudness"], rng))
     # The title and the table share no brand or number, which would match them without the colour and shape.
-    title = f"{_any(_BRANDS, rng)} {colour} {shape} {_any(_NOUNS, rng)} for {private['audience']}"
-    table = {"colour": colour, "shape": shape, "material": private["material"], "origin": _any(_ORIGINS, rng)}
+    title = f"{any_of(_BRANDS, rng)} {colour} {shape} {any_of(_NOUNS, rng)} for {private['audience']}"
+    table = {
+        "colour": colour,
+        "shape": shape,
+        "material": private["material"],
+        "origin": any_of(_ORIGINS, rng),
+    }
     return {
         "id": f"p{number:05}",
         "text": f"{title} no {number}",
@@ -64,10 +69,6 @@ def _write_product(folder: Path, number: int, rng: np.random.Generator) -> dict[
         "colour": colour,
         "shape": shape,
     } | private
-
-
-def _any(choices: tuple[str, ...], rng: np.random.Generator) -> str:
-    return choices[rng.integers(len(choices))]
 
 
 def _scrambled(number: int) -> int:

@@ -182,9 +182,9 @@ def _to_row(
         example, truth, filled = questions.read(cells, example)
         filled += [*example.modalities, *["label"] * (labels is not None)]
         if empty := [role for role in needs.required if role not in filled]:
-            raise DataError(f"its {empty[0]} is empty")
+            return replace(row, lacks=empty[0]).failing(f"its {empty[0]} is empty")
         if needs.goal and len(truth.path) < 2:  # As in a hidden test. Standing still would score 100.
-            raise DataError("its path holds only the start, so its goal is empty")
+            return replace(row, lacks="goal").failing("its path holds only the start, so its goal is empty")
         if not example.modalities:
             raise DataError(f"it has no {' or '.join(role for role in sources if role in MODALITIES)}")
     except DataError as error:
@@ -197,7 +197,7 @@ def _to_row(
 def _without_unscored(rows: list[Row]) -> list[Row]:
     """VCR asks for a rationale under each answer, and has a label under the true one only."""
     scored = {row.set for row in rows if row.set and row.truth.choice is not None}
-    return [row for row in rows if not (row.set in scored and row.fault == "its label is empty")]
+    return [row for row in rows if not (row.set in scored and row.lacks == "label")]
 
 
 def _with_sizes(rows: list[Row], settings: TableSettings, always: bool) -> list[Row]:

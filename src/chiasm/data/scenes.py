@@ -1,8 +1,9 @@
 """Generated scenes of coloured shapes, with captions, questions and boxes. For the demo and the tests."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -22,6 +23,8 @@ SHAPES = ("circle", "square", "triangle", "cross")
 
 _CELL = SIDE // 3
 _ROW_NAMES = ("top", "middle", "bottom")
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,10 @@ def draw_shape(image: Image.Image, colour: str, shape: str, box: tuple[int, int,
     else:
         pen.rectangle((x1, y - arm, x2, y + arm), fill)
         pen.rectangle((x - arm, y1, x + arm, y2), fill)
+
+
+def any_of(items: Sequence[_T], rng: np.random.Generator) -> _T:
+    return items[int(rng.integers(len(items)))]
 
 
 def split_of(number: int) -> str:

@@ -36,8 +36,7 @@ def rules_for(settings: Settings, rows: Sequence[Row]) -> ClipRules:
             with suppress(DataError):  # The store names it.
                 stored[role] = _read_stored(source).shape[1]
                 break
-    given = settings.model_dump(include={"frames", "audio_seconds"}, exclude_none=True)
-    return ClipRules(**given, stored=stored)
+    return ClipRules.of(settings, stored)
 
 
 class ClipStore:

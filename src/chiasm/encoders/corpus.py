@@ -189,8 +189,8 @@ class Corpus:
         cut = [replace(self.rows[row], example=self.rows[row].example.only(roles)) for row in rows]
         return Corpus(cut, self.tokenizer, self.store).extracted()
 
-    def part(self, rows: Iterable[int], with_tower: bool = True) -> "Corpus":
-        return Corpus([self.rows[row] for row in rows], self.tokenizer, self.store, with_tower)
+    def part(self, rows: Iterable[int]) -> "Corpus":
+        return Corpus([self.rows[row] for row in rows], self.tokenizer, self.store, self.with_tower)
 
     def tags_of(self, pair: Pair, photo: Callable[[str], Regions] | None = None) -> str:
         """They go with the photos: the row's own if it has any, else the detector's."""

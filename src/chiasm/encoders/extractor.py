@@ -15,7 +15,7 @@ from blake3 import blake3
 from pydantic import BaseModel
 from torch import Tensor
 
-from chiasm.config import TableSettings
+from chiasm.config import ModelSettings, TableSettings
 from chiasm.data.examples import Box
 from chiasm.data.media import Media
 from chiasm.data.photos import Photo
@@ -72,6 +72,12 @@ class ClipRules(BaseModel, frozen=True, extra="forbid"):
     frames: int = 12
     audio_seconds: float = 12.0
     stored: dict[str, int] = {}  # the roles that it reads from `.npy` files, and their widths
+
+    @classmethod
+    def of(cls, settings: ModelSettings, stored: dict[str, int] | None = None) -> "ClipRules":
+        return cls(
+            **settings.model_dump(include={"frames", "audio_seconds"}, exclude_none=True), stored=stored or {}
+        )
 
     def most_tokens(self, role: str) -> int:
         return self.frames if role == "video" else sound.token_count(self.audio_seconds)

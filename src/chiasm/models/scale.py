@@ -317,7 +317,7 @@ def _published_proportions(architecture: Architecture, settings: Settings) -> Ar
         text.width * 4 // 3,
     )
     layers = depth if settings.visual_layers is None else settings.visual_layers
-    rules = ClipRules(**settings.model_dump(include={"frames", "audio_seconds"}, exclude_none=True))
+    rules = ClipRules.of(settings)
     clip_slots = {role: 1 + rules.most_tokens(role) for role in CLIP_ROLES}
     options = Options(
         encoder=StackShape(width=text.width, layers=layers, heads=heads, inner_width=wider),

@@ -15,8 +15,9 @@ def area(boxes: Tensor) -> Tensor:
 
 
 def overlap(first: Tensor, second: Tensor) -> Tensor:
-    sides = (first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])).clamp(min=0)
-    return sides[..., 0] * sides[..., 1]
+    return area(
+        torch.cat([first[..., :2].maximum(second[..., :2]), first[..., 2:].minimum(second[..., 2:])], -1)
+    )
 
 
 def iou(first: Tensor, second: Tensor) -> Tensor:

@@ -32,11 +32,7 @@ def _folds(corpus: Corpus, count: int) -> list[Corpus]:
     if count > photos:
         raise DataError(f"Cannot make {count:,} --folds of {photos:,} photos.")
     of_rows = np.array(corpus.photo_numbers) * count // photos
-    return (
-        [corpus.part(np.flatnonzero(of_rows == n), corpus.with_tower) for n in range(count)]
-        if count > 1
-        else [corpus]
-    )
+    return [corpus.part(np.flatnonzero(of_rows == n)) for n in range(count)] if count > 1 else [corpus]
 
 
 def skip_unknowable(task: Task, corpus: Corpus, region_classes: int) -> None:

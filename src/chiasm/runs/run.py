@@ -242,9 +242,15 @@ class Run:
         return self.embed(Inputs(inputs), **options)
 
     def draw(
-        self, image: Any, *, word: str | None = None, task: str | None = None, **inputs: Any
+        self,
+        image: Any,
+        *,
+        word: str | None = None,
+        task: str | None = None,
+        found: Answer | None = None,
+        **inputs: Any,
     ) -> Image.Image:
-        """The photo with the boxes that `predict` finds; and a heat map for a `word` of its `text`."""
+        """The photo with the boxes that `predict` finds, or has `found`; and a heat map for a `word` of its `text`."""
         reading = self._reading({name: inputs[name] for name in inputs.keys() & TableSettings.model_fields})
         run = self._part(task) if self.config.parts else self
         chosen, photo = run.config.new_task(), image[0] if isinstance(image, list | tuple) else image
@@ -259,7 +265,7 @@ class Run:
             raise SettingsError(
                 f"{chosen.name} finds no boxes to draw. Name a --word of the text for a heat map."
             )
-        prediction = run.predict(image=image, **inputs) if has_boxes else {}
+        prediction = (found or run.predict(image=image, **inputs)) if has_boxes else {}
         return drawing.draw(Path(photo) if isinstance(photo, str) else photo, prediction, heat)
 
     def regions(self, image: Any) -> list[dict[str, Any]]:

@@ -72,7 +72,7 @@ class Grounding(Task):
         answers = {}
         for found in self.find(network, corpus):
             example = corpus.rows[found.row].example
-            boxes = (found.boxes.astype(float) * (2 * example.pictures[0].size)).round(2).tolist()
+            boxes = example.pictures[0].in_pixels(found.boxes)
             confidences = found.confidences.clip(max=1).tolist()
             answer = {
                 "box": boxes[0],

@@ -167,4 +167,4 @@ def _things(head: RelationHead, sight: Sight) -> tuple[Tensor, Tensor]:
 
 
 def _in_pixels(sight: Sight, boxes: Tensor) -> list[list[float]]:
-    return (boxes.double().cpu().numpy() * (2 * sight.row.example.pictures[0].size)).round(2).tolist()
+    return sight.row.example.pictures[0].in_pixels(boxes.cpu().numpy())
