@@ -26,6 +26,7 @@ from chiasm.nn.hardware import Hardware
 
 # Raise it whenever a change to decoding or extraction alters the output: it is in the cache's key.
 _RECIPE_VERSION = 2
+_PRECISIONS = ("fp32", "bf16", "int8")
 
 _LARGE_FILE_BYTES = 64 << 20
 
@@ -100,9 +101,21 @@ class Extractor(ABC):
         """All that shapes the output, but for the precision. Weights count by content, not by name."""
 
     @property
+    def precision(self) -> str:
+        """The lowest that any of its output may have."""
+        return self.hardware.precision
+
+    @property
     def identity(self) -> str:
-        described = f"{_RECIPE_VERSION} {self.describe()} {self.hardware.precision}"
-        return hashlib.sha256(described.encode()).hexdigest()[:24]
+        return self._identity_in(self.precision)
+
+    @property
+    def finer_identities(self) -> list[str]:
+        """Its own in each higher precision, whose output serves as well."""
+        return [self._identity_in(each) for each in _PRECISIONS[: _PRECISIONS.index(self.precision)]]
+
+    def _identity_in(self, precision: str) -> str:
+        return hashlib.sha256(f"{_RECIPE_VERSION} {self.describe()} {precision}".encode()).hexdigest()[:24]
 
     @abstractmethod
     def prepare(self, photo: Photo) -> np.ndarray:

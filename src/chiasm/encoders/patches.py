@@ -1,7 +1,7 @@
 """The frozen layers of a two-tower model, as an extractor of patch tokens and vectors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,22 +11,29 @@ import numpy as np
 import torch
 from PIL import Image
 from pydantic import BaseModel
-from torch import Tensor
+from torch import Tensor, nn
 
 from chiasm.data import photos
 from chiasm.data.photos import Photo, decode
-from chiasm.encoders import hub, tower_weights
+from chiasm.encoders import hub, specimens, tower_weights
 from chiasm.encoders.extractor import Extractor, Regions, as_float16, copy_files, digest_files
+from chiasm.encoders.tokenizer import Tokenizer
 from chiasm.encoders.towers import PixelRules, TextTower, Tower, TowersShape, VisionTower
 from chiasm.errors import SettingsError
+from chiasm.nn.blank import without_weights
+from chiasm.nn.blocks import StackShape
 from chiasm.nn.frozen import freeze
 from chiasm.nn.hardware import Hardware
+from chiasm.nn.packing import Tokens
+from chiasm.nn.trial import Trial, is_worth_int8
 
 # A JPEG is decoded at a reduced size only while that leaves this many pixels for each one that is kept.
-_OVERSAMPLING = 4
+# With one, it would cost more accuracy than int8 does.
+_OVERSAMPLING, _INT8_OVERSAMPLING = 4, 2
 _LONGEST_STRIP = 16
 
 _T = TypeVar("_T", bound=Tower)
+_S = TypeVar("_S")
 
 
 class TowersConfig(BaseModel, frozen=True, extra="forbid"):
@@ -61,6 +68,17 @@ class TowerExtractor(Extractor):
         return self.config.model_dump_json(exclude={"source"}) + " placed" * self._crops
 
     @property
+    def precision(self) -> str:
+        shape = self.config.shape
+        return "int8" if self._int8_depth(shape.vision) or self._int8_depth(shape.text) else super().precision
+
+    def _int8_depth(self, stack: StackShape, spared: int = 0) -> int:
+        """How many of a tower's layers to try in int8."""
+        if self.config.unfrozen is None or not is_worth_int8(stack, self.hardware):
+            return 0
+        return stack.layers - max(self.config.unfrozen, spared)
+
+    @property
     def _crops(self) -> bool:
         return self.config.shape.pixels.fit == "crop"
 
@@ -76,17 +94,19 @@ class TowerExtractor(Extractor):
 
     def prepare(self, photo: Photo) -> np.ndarray:
         rules = self.config.shape.pixels
-        return np.asarray(_resized(decode(photo, at_least=_OVERSAMPLING * rules.size), rules))
+        oversampling = _INT8_OVERSAMPLING if self.precision == "int8" else _OVERSAMPLING
+        return np.asarray(_resized(decode(photo, at_least=oversampling * rules.size), rules))
 
     @torch.inference_mode()
     def extract(self, prepared: Sequence[np.ndarray]) -> list[Regions]:
         patch, top = self.config.shape.pixels.patch, self.config.unfrozen
         rows, columns = (side // patch for side in prepared[0].shape[:2])
-        patches = cut_patches(torch.from_numpy(np.stack(prepared)), patch)
-        features, vectors = patches, torch.empty(len(prepared), 0)
-        if top is not None:
+        vectors = torch.empty(len(prepared), 0)
+        if top is None:
+            features = cut_patches(torch.from_numpy(np.stack(prepared)), patch)
+        else:
             with self.hardware.autocast():
-                tokens = self.vision.embedding(patches.to(self.hardware.device), (rows, columns))
+                tokens = self._embed(self.vision, prepared)
                 vectors, states = (vectors, self.vision.below(tokens, top)) if top else self.vision(tokens)
             features = states.values.unflatten(0, (len(prepared), -1))
         boxes = cell_boxes(rows, columns, with_whole=features.shape[1] > rows * columns)
@@ -94,6 +114,11 @@ class TowerExtractor(Extractor):
             Regions(each, boxes, boxes[:, :0], vector)
             for each, vector in zip(as_float16(features), vectors.cpu().numpy(), strict=True)
         ]
+
+    def _embed(self, tower: VisionTower, prepared: Sequence[np.ndarray]) -> Tokens:
+        pixels, patch = torch.from_numpy(np.stack(prepared)), self.config.shape.pixels.patch
+        grid = pixels.shape[1] // patch, pixels.shape[2] // patch
+        return tower.embedding(cut_patches(pixels, patch).to(self.hardware.device), grid)
 
     @torch.inference_mode()
     def extract_texts(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -127,24 +152,56 @@ class TowerExtractor(Extractor):
 
     @cached_property
     def vision(self) -> VisionTower:
-        return self._load(VisionTower, "vision", "vis").to(self.hardware.device)
+        tower, rules = self._load(VisionTower, "vision", "vis"), self.config.shape.pixels
+
+        def vectors(images: Sequence[Image.Image]) -> Tensor:
+            tokens = [
+                self._embed(tower, [self.prepare(image)]) for image in images
+            ]  # Their shapes may differ.
+            lengths = np.concatenate([each.lengths for each in tokens])
+            return tower(Tokens(torch.cat([each.values for each in tokens]), lengths))[0]
+
+        depth, shelf = self._int8_depth(self.config.shape.vision), tower.embedding.positions.num_embeddings
+        self._quicken(tower, "image", depth, rules.most_patches or shelf, specimens.photos, vectors)
+        return tower.to(self.hardware.device)
 
     @cached_property
     def text(self) -> TextTower:
-        tower = self._load(TextTower, "text", "text")
+        tower, rules = self._load(TextTower, "text", "text"), self.config.shape.words
+
+        def texts() -> list[np.ndarray]:
+            return [rules.frame(ids) for ids in Tokenizer.of_towers(self.folder)[0].encode(specimens.TEXTS)]
+
+        depth = self._int8_depth(self.config.shape.text, spared=1)  # The last layer computes one row a text.
+        self._quicken(tower, "text", depth, rules.length, texts, lambda some: tower(tower.embedding(some))[0])
         # The word table is most of the weights, and stays in its file: few of its rows are ever read.
         for part in (tower.embedding.positions, tower.stack, tower.head):
             part.to(self.hardware.device)
         return tower
 
     def _load(self, kind: type[_T], name: str, wanted: str) -> _T:
-        with torch.device("meta"):
+        with without_weights():
             tower = kind(self.config.shape, None)  # type: ignore[arg-type]
         weights = {key.removeprefix(f"{name}."): value for key, value in self.weights(wanted).items()}
         with hub.loading(str(self.config.source), tower_weights.ROLE):
             tower.load_state_dict(weights, assign=True)
-        freeze(tower, self.hardware)
-        return tower
+        return tower.eval()
+
+    def _quicken(
+        self,
+        tower: Tower,
+        name: str,
+        depth: int,
+        shelf: int,
+        samples: Callable[[], Sequence[_S]],
+        vectors: Callable[[Sequence[_S]], Tensor],
+    ) -> None:
+        stack, identity = tower.stack, f"{self.describe()} {name}"
+        if depth:
+            trial = Trial(f"the {name} tower", identity, stack, depth, shelf, samples, vectors)
+            stack.shortcut = trial.shortcut(self.hardware)
+        plain = stack.blocks[depth if stack.shortcut else 0 :]
+        freeze(nn.ModuleList([tower.embedding, *plain, tower.head]), self.hardware)
 
 
 class Checkpoint:

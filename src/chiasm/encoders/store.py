@@ -32,7 +32,7 @@ class Store:
     def __init__(self, extractor: Extractor, shared: bool = True, vectors_only: bool = False) -> None:
         self.extractor, self.vectors_only = extractor, vectors_only
         self.photos, self.vectors, self.texts = (
-            DiskShelf(cache_folder() / kind / extractor.identity) if shared else MemoryShelf()
+            _disk_shelf(kind, extractor) if shared else MemoryShelf()
             for kind in ("photos", "vectors", "texts")
         )
         self.given = FeatureShelf(extractor) if isinstance(extractor, StoredExtractor) else None
@@ -103,6 +103,11 @@ class Store:
 
     def _is_brief(self, digest: str) -> bool:
         return self.vectors_only and digest in self.vectors
+
+
+def _disk_shelf(kind: str, extractor: Extractor) -> DiskShelf:
+    folder = cache_folder() / kind
+    return DiskShelf(folder / extractor.identity, (folder / each for each in extractor.finer_identities))
 
 
 def _has_boxes(row: Row) -> bool:

@@ -112,7 +112,7 @@ class AttentionPool(nn.Module):
     def __init__(self, shape: StackShape) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[shape.activation]
-        self.probe = nn.Parameter(0.02 * torch.randn(shape.width))
+        self.probe = nn.Parameter(torch.empty(shape.width).normal_(std=0.02))
         self.attention = Attention(shape.width, shape.heads, 0.0)
         self.feed_forward_norm = nn.LayerNorm(shape.width, shape.norm_eps)
         self.expand = Linear(shape.width, shape.inner_width)

@@ -1,10 +1,10 @@
 """A model with the heads that were trained on it: all that a run's weights hold."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 
 import numpy as np
 import torch
@@ -16,11 +16,13 @@ from chiasm.encoders.corpus import Corpus, Pair, unknown_share
 from chiasm.encoders.tokenizer import TOLERABLE_UNKNOWN_SHARE
 from chiasm.models.base import FusionModel, Model
 from chiasm.models.batch import Batch, Encoded
+from chiasm.models.shortcut import PAIRS_WORTH_INT8, in_int8
 from chiasm.models.space import Vectors
 from chiasm.nn.hardware import Hardware
 from chiasm.nn.memory import remembering
 
 _GPU_FACTOR = 4  # A GPU takes batches this much larger than a CPU's.
+_INT8_FACTOR = 4  # And so does int8, whose cores wait for each other at the end of a batch.
 _VECTORS_AT_ONCE = 64
 
 
@@ -82,9 +84,9 @@ class Network(nn.Module):
         finally:
             self.train(was_training)
 
-    def batches(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+    def batches(self, pairs: Iterable[Pair], factor: int = 1) -> Iterator[list[Pair]]:
         """Neighbours that show one photo stay together, so that it is encoded once for all their texts."""
-        usual, most = (self.scaled(size) for size in self.fusion.pairs_at_once)
+        usual, most = (factor * self.scaled(size) for size in self.fusion.pairs_at_once)
         batch: list[Pair] = []
         for _, of_photo in groupby(pairs, lambda pair: pair.photo):
             while some := list(islice(of_photo, most)):
@@ -167,8 +169,12 @@ class Network(nn.Module):
         self, function: Callable[[Batch], Tensor], corpus: Corpus, pairs: Iterable[Pair], count: int
     ) -> Tensor:
         outputs = []
-        with self.inferring(), progress("Scoring", count) as bar:
-            for some in self.batches(pairs):
+        pairs = iter(pairs)
+        first = list(islice(pairs, PAIRS_WORTH_INT8))
+        # While it trains its weights keep changing, and what validation picks must not hang on rounding.
+        path = nullcontext(False) if self.training else in_int8(self.fusion, self.hardware, corpus, first)
+        with path as faster, self.inferring(), progress("Scoring", count) as bar:
+            for some in self.batches(chain(first, pairs), _INT8_FACTOR if faster else 1):
                 outputs.append(function(self.fusion.batch_of(corpus, some)))
                 bar.advance(len(some))
         return torch.cat(outputs).cpu()

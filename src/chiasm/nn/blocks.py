@@ -18,6 +18,8 @@ from chiasm.nn.packing import Tokens, round_rows, to_device
 
 Activation = Literal["gelu", "gelu_tanh", "gelu_sigmoid", "relu"]
 
+Shortcut = Callable[[Tensor, AttentionPlan, int], Tensor]  # tokens, their plan, how many blocks
+
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda values: F.gelu(values, approximate="tanh"),
@@ -117,7 +119,7 @@ class Block(nn.Module):
 
 class Stack(nn.Module):
     # A faster way through its first blocks, for inference: see `nn/int8.py`.
-    shortcut: Callable[[Tensor, AttentionPlan, int], Tensor] | None = None
+    shortcut: Shortcut | None = None
 
     def __init__(self, shape: StackShape, dropout_rate: float, crossed: bool = False) -> None:
         super().__init__()

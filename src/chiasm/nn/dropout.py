@@ -16,7 +16,9 @@ def dropout(values: Tensor, rate: float) -> Tensor:
     Within a call the elements drop independently, as ever. A window costs nothing to draw or to keep
     for the backward pass, and `torch.manual_seed` fixes its place.
     """
-    if rate == 0 or values.device.type != "cpu":
+    if rate == 0:
+        return values
+    if values.device.type != "cpu":
         return F.dropout(values, rate)
     count = values.numel()
     spare = max(1 << count.bit_length(), _LEAST_SPARE)

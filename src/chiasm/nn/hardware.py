@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import torch
 
@@ -13,10 +14,14 @@ from chiasm.errors import SettingsError, first_line
 
 @dataclass(frozen=True)
 class Hardware:
-    """Weights stay in fp32; `dtype` is what matrix products run in."""
+    """Weights stay in fp32; `dtype` is what matrix products run in.
+
+    With `int8`, large stacks may run in that instead, in inference only: see `nn/trial.py`.
+    """
 
     device: torch.device
     dtype: torch.dtype
+    int8: bool = False
 
     @property
     def precision(self) -> str:
@@ -38,11 +43,17 @@ class Hardware:
 
 
 def choose_hardware(settings: HardwareSettings) -> Hardware:
-    device = _choose_device(settings.device)
-    bf16 = has_native_bf16(device) if settings.precision == "auto" else settings.precision == "bf16"
+    asked = settings.precision
+    device = _choose_device("cpu" if (asked, settings.device) == ("int8", "auto") else settings.device)
+    bf16 = asked == "bf16" or (asked != "fp32" and has_native_bf16(device))
+    int8 = asked in ("auto", "int8") and _has_fast_int8(device)
+    if asked == "int8" and not int8:
+        raise SettingsError(
+            "--precision int8 needs the device cpu, x86-64 with AVX2, and the openvino package."
+        )
     if device.type == "cpu":
         keep_freed_memory()
-    return Hardware(device, torch.bfloat16 if bf16 else torch.float32)
+    return Hardware(device, torch.bfloat16 if bf16 else torch.float32, int8)
 
 
 def full_precision(like: torch.Tensor) -> torch.autocast:
@@ -85,3 +96,8 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _has_fast_int8(device: torch.device) -> bool:
+    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return device.type == "cpu" and has_vectors and find_spec("openvino") is not None
