@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import torch
 from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -23,6 +22,7 @@ from chiasm.models import MODELS
 from chiasm.models.base import Architecture, Branch, Model
 from chiasm.models.heads import Head, HeadShape
 from chiasm.models.network import Network
+from chiasm.nn.blank import without_weights
 from chiasm.nn.hardware import Hardware
 from chiasm.objectives.word_head import WORD_HEAD, WordHead
 from chiasm.tasks import TASKS, find_task
@@ -87,7 +87,7 @@ class RunConfig(BaseModel, frozen=True, extra="forbid"):
         return network
 
     def restore_network(self, weights: dict[str, Tensor], extractor: Extractor) -> Network:
-        with torch.device("meta"):  # Drawing random weights would take longer than reading the real ones.
+        with without_weights():
             network = self.assemble(extractor.hardware)
         network.load_state_dict(weights, assign=True)
         network.body.attach(extractor)
