@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +24,7 @@ from chiasm.data.rows import read_rows
 from chiasm.encoders import extractor
 from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
+from chiasm.models.sizes import TOWERS_PRESETS
 from chiasm.objectives.popularity import popularity_of
 from chiasm.searching import snapshot, updating
 from chiasm.searching.embedding import Embedder
@@ -237,6 +240,22 @@ def test_a_bad_request_is_refused_before_the_model_loads(shop, options, cause):
     with pytest.raises(chiasm.SettingsError, match=cause):
         index.search(**{"text": "a circle"} | options)
     assert "run" not in vars(index)
+
+
+def test_numbers_and_dates_as_people_type_them(album, model, tmp_path, messages):
+    cells = [
+        "$19.50;2024/1/15",
+        "1,250.75;2023-12-31 23:59",
+        "１９;2024-01-15T08:00Z",
+        "19,5;01/02/2024",
+        "1.200;",
+    ]
+    rows = "".join(f"{number}.png;{each}\n" for number, each in enumerate(cells))
+    (album / "rows.csv").write_text(f"image;price;day\n{rows}", encoding="utf-8")
+    index = chiasm.index(album / "rows.csv", out=tmp_path / "index", model=model)
+    assert "has 19,5 and 1.200" in messages[0]
+    assert ids(index.items(where="price>=19")) == ["1", "2", "3"] and "such as '19,5'" in messages[1]
+    assert ids(index.items(where="day>=2024-01-15")) == ["1", "3"]
 
 
 def test_a_filter_tells_of_what_it_cannot_compare_or_find(shop, messages):
@@ -467,6 +486,28 @@ def test_the_approximate_index_keeps_filters_and_updates_right(model, album, tmp
                 best, results = np.argsort(-scores)[:10], index.search(str(query), where=where)
                 assert ids(results) == [str(passing[place]) for place in best]
                 assert [result["score"] for result in results] == pytest.approx(scores[best], abs=1e-5)
+
+
+def test_odd_names_of_files_and_folders(few_scenes, model, tmp_path):
+    album = copy_photos(few_scenes, tmp_path / "相册 100%", 2)
+    odd = (album / "0.png").rename(
+        album / os.fsdecode(b"caf\xe9 'x'#1.png" if sys.platform == "linux" else b"#.png")
+    )
+    index = chiasm.index(album, out=tmp_path / "索引 #1 %41?a=b", model=model)
+    assert odd in map(index.photo, ids(index.items())) and finds_itself(index)
+    assert len(list(index.path.glob("*.lance/data/*"))) == 1
+
+
+def test_the_guide(cli, album, towers, monkeypatch):
+    monkeypatch.setitem(TOWERS_PRESETS, "small", replace(TOWERS_PRESETS["small"], towers=towers))
+    monkeypatch.chdir(album)
+    Path("shop.csv").write_text("image,colour,price\n0.png,red,25\n1.png,red,5\n2.png,blue,5\n")
+    guide = (Path(__file__).parents[1] / "docs/search.md").read_text()
+    commands, snippet = re.findall("```(?:sh|python)\n(.*?)```", guide, re.DOTALL)
+    outcomes = [cli(*shlex.split(line)[1:]) for line in commands.splitlines()]
+    exec(snippet, names := {})
+    assert [each.code for each in outcomes] == [0, 0, 0]
+    assert ids(json.loads(outcomes[-1].out)["results"]) == ids(names["results"]) == ["2"]
 
 
 def test_the_commands(cli, shop, towers, tuned, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from chiasm.console import log
 from chiasm.data.columns import as_fields, as_list, as_text
 from chiasm.data.examples import writable
 from chiasm.data.tables import Table, column_key
@@ -25,7 +26,9 @@ MOST_COLUMNS = 256  # to filter by: the ones that most rows fill
 
 # A number with a leading zero, or with more digits than a float holds, is an id.
 _NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d{0,14})(?:\.\d+)?|\.\d+)(?:[eE][-+]\d\d?)?", re.ASCII)
-_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ].+)?", re.ASCII | re.IGNORECASE)
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:(?:,\d{3})+\.\d+|(?:,\d{3}){2,})", re.ASCII)  # 1,200 may be 1.2.
+_DECIMAL_COMMA, _POINTED_THOUSANDS = re.compile(r"\d+,\d\d?"), re.compile(r"[1-9]\d{0,2}\.\d{3}")
+_DATE = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[t ](.+))?", re.ASCII)
 _UNTYPED_TABLES = (".csv", ".tsv", ".txt")
 _OURS = ("id", "image", "score")
 
@@ -67,19 +70,20 @@ def comparable(value: Any) -> str:
 
 @lru_cache(maxsize=1 << 16)
 def _comparable(written: str) -> str:
-    text = unicodedata.normalize("NFC", " ".join(writable(written).split())).casefold()
+    text = " ".join(unicodedata.normalize("NFKC", writable(written)).casefold().split())
     return as_text(float(text)) if _NUMBER.fullmatch(text) else text
 
 
 def magnitude(text: str) -> float | None:
-    """Of a number, or of an ISO date in years: `taken >= 2024` then means what it says."""
-    if _NUMBER.fullmatch(text):
-        return float(text)
-    if _DATE.fullmatch(text):
+    """Of a number or price; or of a date, in years: `taken >= 2024` then means what it says."""
+    if _NUMBER.fullmatch(amount := text.strip("$€£¥ ")) or _GROUPED.fullmatch(amount):
+        return float(amount.replace(",", ""))
+    if found := _DATE.fullmatch(text):
         with suppress(ValueError):
-            moment = datetime.fromisoformat(text.upper())
-            passed = moment - datetime(moment.year, 1, 1, tzinfo=moment.tzinfo and UTC)
-            return moment.year + passed / timedelta(days=366)
+            day = date(*map(int, found.groups()[:3]))
+            moment = datetime.combine(day, time.fromisoformat((found[4] or "00").upper()))
+            passed = moment - datetime(day.year, 1, 1, tzinfo=moment.tzinfo and UTC)
+            return day.year + passed / timedelta(days=366)
     return None
 
 
@@ -124,6 +128,8 @@ class Fields:
         self.values: list[dict[str, tuple[str, ...]]] = [{} for _ in table.records]
         names = {key: writable(name) for key, name in table.columns.items()}
         inner_names: dict[str, str] = {}
+        if is_untyped:
+            _warn_of_thousands(table)
         for key, name in names.items():
             cells = [plain(record.cells.get(key)) for record in table.records]
             self.shown[name] = _typed(cells) if is_untyped else cells
@@ -161,6 +167,16 @@ def _values(cell: Any, separator: str | None) -> tuple[str, ...]:
         comparable(json.dumps(each) if isinstance(each, list | dict) else each) for each in items + whole
     )
     return tuple(dict.fromkeys(filter(None, texts)))
+
+
+def _warn_of_thousands(table: Table) -> None:
+    cells = {as_text(cell) for record in table.records for cell in record.cells.values()}
+    pointed = min(filter(_POINTED_THOUSANDS.fullmatch, cells), default=None)
+    if pointed and (comma := min(filter(_DECIMAL_COMMA.fullmatch, cells), default=None)):
+        log.warning(
+            f"{table.name} has {comma} and {pointed}. A point is read as the decimal mark, so the second is "
+            f"{float(pointed):g}. Write numbers as in 1200.5."
+        )
 
 
 def _typed(cells: list[str | None]) -> list[Any]:

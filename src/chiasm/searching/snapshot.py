@@ -48,11 +48,11 @@ class Snapshot:
         """The items with the greatest dot products."""
         if self.rows > MOST_EXACT_ROWS:
             return self._probe(vector, count, where)
-        rows, matrix = self._matrix
-        places = np.searchsorted(rows, self.passing(where))
-        scores = (matrix @ vector)[places]
+        (rows, order, matrix), passing = self._matrix, self.passing(where)
+        # Unlike BLAS, `einsum` gives equal vectors equal scores, and starts no threads to vie with torch's.
+        scores = np.einsum("ij,j->i", matrix, vector)[order[np.searchsorted(rows, passing, sorter=order)]]
         best = np.argsort(-scores, kind="stable")[:count]
-        return dict(zip(rows[places[best]].tolist(), scores[best].tolist(), strict=True))
+        return dict(zip(passing[best].tolist(), scores[best].tolist(), strict=True))
 
     def shown(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         return (
@@ -98,9 +98,11 @@ class Snapshot:
         return found["_rowid"].to_numpy()[np.sort(first)]
 
     @cached_property
-    def _matrix(self) -> tuple[np.ndarray, np.ndarray]:
-        found = lance.scan(self.table, ["vector"]).sort_by("_rowid")
-        return found["_rowid"].to_numpy(), lance.as_matrix(found["vector"])
+    def _matrix(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """All rows, the order that sorts them, and their vectors."""
+        found = lance.scan(self.table, ["vector"])
+        rows = found["_rowid"].to_numpy()
+        return rows, rows.argsort(), lance.as_matrix(found["vector"])
 
     def _probe(self, vector: np.ndarray, count: int, where: Filter) -> Hits:
         limit, test = count, self.expression(where)
@@ -147,7 +149,9 @@ class Snapshot:
         others = filled.filter(filled[column.number].is_null()) if column.has_numbers else filled
         example = f", such as {others[column.text][0].as_py().strip()[:50]!r}" if len(others) else ""
         if not column.has_numbers:
-            raise SettingsError(f"{column.name} has no numbers or ISO dates to compare: it is text{example}.")
+            raise SettingsError(
+                f"{column.name} has no numbers as 19.5 or dates as 2024-12-31, only text{example}."
+            )
         if example:
             log.warning(
                 f"{len(others):,} cells of {column.name} are no number or date{example}, and are left out."

@@ -17,7 +17,6 @@ from chiasm.searching.fields import Column
 ROWS_IN_FILE = 20_000  # A small change then rewrites little.
 
 _IDS_AT_ONCE = 10_000
-_GROWTH_BEFORE_REBUILDING = 2
 
 
 class Writer:
@@ -79,7 +78,8 @@ class Writer:
         with self._writing():
             self._tidy()
             rows = self.table.count_rows()
-            if rows > max(snapshot.MOST_EXACT_ROWS, _GROWTH_BEFORE_REBUILDING * partitioned_rows):
+            still_fits = self.before is not None and partitioned_rows / 2 <= rows <= 2 * partitioned_rows
+            if rows > snapshot.MOST_EXACT_ROWS and not still_fits:
                 log.info(f"Building the approximate index of {rows:,} vectors.")
                 config = lance.IvfRq("dot", math.isqrt(rows), num_bits=5, max_iterations=20, sample_rate=128)
                 self.table.create_index("vector", config=config)
