@@ -250,7 +250,7 @@ class Run:
         found: Answer | None = None,
         **inputs: Any,
     ) -> Image.Image:
-        """The photo with the boxes that `predict` finds, or has `found`; and a heat map for a `word` of its `text`."""
+        """The photo with the boxes that `predict` finds or `found`; and a heat map for a `word` of `text`."""
         reading = self._reading({name: inputs[name] for name in inputs.keys() & TableSettings.model_fields})
         run = self._part(task) if self.config.parts else self
         chosen, photo = run.config.new_task(), image[0] if isinstance(image, list | tuple) else image
