@@ -18,6 +18,7 @@ Piece = tuple[str, int]
 
 UNKNOWN, END = 0, 1  # The first stands for the pieces that found no room, and is never written.
 MOST_NEW_PIECES = 16_384
+_NEGLIGIBLE_SHARE, _LEAST_TO_PRUNE = 0.01, 4096
 
 _LOOSE_MARK = re.compile(r" (?=[.,](?: |$)|(?:'(?:s|re|ve|ll|m|d)|n't)\b)")
 _INNER_SPACE = re.compile(r"(?<=(\S)) (?=(\S))")
@@ -33,6 +34,10 @@ class Lexicon:
         """The `known` pieces keep their numbers, and new ones follow, the commonest first."""
         start = cls(known or [("", tokenizer.special.unknown), ("", tokenizer.special.end)], tokenizer)
         counts = Counter(piece for pieces in start.split(list(texts)) for piece in pieces)
+        # The head is half of a step, and in a large corpus nearly half its pieces are met only once.
+        singles = sum(count == 1 for count in counts.values())
+        if len(counts) > _LEAST_TO_PRUNE and singles < _NEGLIGIBLE_SHARE * counts.total():
+            counts = Counter({piece: count for piece, count in counts.items() if count > 1})
         new: dict[str, int] = {}
         for letters, meaning in sorted(counts, key=lambda piece: (-counts[piece], piece)):
             if letters not in start.numbers and len(new) < MOST_NEW_PIECES:

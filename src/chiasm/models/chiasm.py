@@ -9,6 +9,7 @@ The two branches share only frozen inputs, so validation can weigh one against t
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from chiasm.models.base import Architecture, FusionModel, Origin
 from chiasm.models.batch import Batch, Encoded, collate_visuals, collate_words
 from chiasm.models.mentions import tie
 from chiasm.models.sizes import tower_defaults
-from chiasm.models.tower_space import TowerSpace
+from chiasm.models.tower_space import TowerSpace, half_of
 from chiasm.nn.attention import AttentionPlan
 from chiasm.nn.blocks import Context, Stack, initialise
 from chiasm.nn.continuation import Continuation
@@ -128,10 +129,13 @@ class Chiasm(FusionModel):
 
     def collate_prefix(self, samples: Sequence[Sample]) -> Batch:
         """With a set of patches for each sample, so that `fuse` keeps them in order."""
-        shape = self.architecture
+        shape, photos = self.architecture, {photo: photo for sample in samples for photo in sample.photos}
+        for photo in photos if self.training and self.space.drops_patches else ():
+            kept = half_of(len(photo.boxes))
+            photos[photo] = replace(photo, features=photo.features[kept], boxes=photo.boxes[kept])
         return Batch(
             collate_words(samples, shape.special, shape.max_text_tokens),
-            collate_visuals([sample.photos for sample in samples], shape.feature_width),
+            collate_visuals([tuple(photos[each] for each in s.photos) for s in samples], shape.feature_width),
         )
 
     def encode(self, batch: Batch) -> tuple[Tokens, Tokens]:

@@ -116,7 +116,7 @@ class TowerSpace(Space):
             return stored()
         features = [corpus.store.photo_features(digest) for digest in digests]
         if self.training and self.drops_patches:
-            features = [_half_of(each) for each in features]
+            features = [each[half_of(len(each))] for each in features]
         tokens = Tokens(stack_rows(features, self.device, narrow=self.top == 0), _lengths(features))
         if self.top is None:
             tokens = self.vision.embedding(tokens.values.unflatten(0, (len(digests), -1)))  # type: ignore[operator]
@@ -140,9 +140,9 @@ class TowerSpace(Space):
         return 1.0 if self.training else float(self.share)
 
 
-def _half_of(patches: np.ndarray) -> np.ndarray:
+def half_of(patches: int) -> np.ndarray:
     """Against learning the photos by heart. The first stays, as it may be a class token."""
-    return patches[np.append(0, 1 + torch.randperm(len(patches) - 1)[: len(patches) // 2 - 1].numpy())]
+    return np.append(0, 1 + torch.randperm(patches - 1)[: patches // 2 - 1].numpy())
 
 
 def _lengths(arrays: Sequence[np.ndarray]) -> np.ndarray:
