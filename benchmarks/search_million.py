@@ -165,7 +165,6 @@ def measure(index: Path) -> dict[str, Any]:
             some = ask(search, table, texts[:40], where)
             figures[name] = {"recall": recall(some, best(scores[:40] - 9 * ~passes)), "ms": median_ms(some)}
         figures["resident_gb"] = ask(peak_gb)
-        ask(opened.cache_clear)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as searcher:
         ask(search_by_words, index)
         return figures | {"resident_gb_with_model": ask(peak_gb)}

@@ -48,7 +48,7 @@ Filter = tuple[tuple[tuple[Condition, ...], ...], ...]
 
 def read_filter(where: Where, columns: list[Column]) -> Filter:
     parts = [] if where is None else list(where) if isinstance(where, list | tuple) else [where]
-    read = []
+    read: list[tuple[tuple[Condition, ...], ...]] = []
     for part in parts:
         if isinstance(part, Mapping):
             read += [((each,),) for each in _of_mapping(part, columns)]

@@ -97,7 +97,7 @@ class Index:
             row = now.row_of(writable(str(id)))
             return [] if row is None else now.inputs([row])[0]["image"]
 
-        found = self._read(of_row, [])[:1]
+        found = self._read(of_row, list[Path | bytes]())[:1]
         if "image" not in self.of:  # Nothing has shown these to be photos.
             found = [
                 each for each in found if isinstance(each, bytes) or each.suffix.lower() in photos.SUFFIXES
@@ -197,7 +197,7 @@ class Index:
             ]
             return results, now.inputs(list(hits)) if reranker else []
 
-        results, items = self._read(nearest, ([], []))
+        results, items = self._read(nearest, (list[Result](), list[dict[str, Any]]()))
         return (reranker.reorder(request.inputs, self.of, results, items) if reranker else results)[
             : request.k
         ]

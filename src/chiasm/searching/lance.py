@@ -44,7 +44,7 @@ def connect(folder: Path) -> Any:
     return lancedb.connect(folder, session=lancedb.Session(_INDEX_CACHE_BYTES, _METADATA_CACHE_BYTES))
 
 
-def open_table(path: Path) -> Table | None:
+def open_table(path: Path) -> Table:
     """As it is now, whatever is written later. None until its first version has been committed."""
     if not any(path.glob("_versions/*.manifest")):
         return None

@@ -54,11 +54,8 @@ def pin_of(run: "Run", index: Path) -> Pin:
         files = hub.model_files(folder)
     else:  # Its config holds the digest of its extractor's files, which is checked when they load.
         _ = run.model  # Now, so that the weights in use are the ones that were hashed.
-        folder, files = (
-            run.path,
-            [run.folder.config, run.folder.weights, *run.folder.tokenizer.glob("*.json")],
-        )
-        digest = digest_files(files)
+        files = [run.folder.config, run.folder.weights, *run.folder.tokenizer.glob("*.json")]
+        folder, digest = run.path, digest_files(files)
     place, base = folder.resolve(), index.resolve()
     return Pin(
         name=str(place) if run.path.expanduser().exists() else run.path.as_posix(),

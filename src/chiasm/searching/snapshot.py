@@ -19,7 +19,7 @@ from chiasm.searching.lance import Expr, col, lit
 MOST_EXACT_ROWS = 100_000
 
 _ORDER = dict(zip(ORDERINGS, (operator.lt, operator.le, operator.gt, operator.ge), strict=True))
-_REMEMBERED_FILTERS, _MOST_SUGGESTED = 16, 2000
+_REMEMBERED_FILTERS, _MOST_SUGGESTED, _LONGEST_QUOTED = 16, 2000, 50
 # A text lies far from all photos, so its best ones are spread over many of the sqrt(rows) partitions.
 PROBED_PARTITIONS = 200
 _REFINED = 3  # times as many as are asked for are scored again from their whole vectors
@@ -31,9 +31,7 @@ class Snapshot:
     """Rows are named by their `_rowid`. Of one item's rows, the first that passes a filter stands for it."""
 
     def __init__(self, table: lance.Table) -> None:
-        self.table, schema = table, table.schema
-        self.columns, self.width = Column.among(schema.names), schema.field("vector").type.list_size
-        self.rows = table.count_rows()
+        self.table, self.columns, self.rows = table, Column.among(table.schema.names), table.count_rows()
         self.passing = lru_cache(_REMEMBERED_FILTERS)(self._passing)
         self._checked: set[Column] = set()
 
@@ -55,11 +53,8 @@ class Snapshot:
         return dict(zip(passing[best].tolist(), scores[best].tolist(), strict=True))
 
     def shown(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        return (
-            list(map(json.loads, lance.take(self.table, rows, ["shown"])["shown"].to_pylist()))
-            if rows
-            else []
-        )
+        cells = lance.take(self.table, rows, ["shown"])["shown"].to_pylist() if rows else ()
+        return list(map(json.loads, cells))
 
     def inputs(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         """Each row's `image`, a list of paths or of files' contents; its `text`; and its `tags`."""
@@ -83,12 +78,9 @@ class Snapshot:
         for each in (each for options in where for conditions in options for each in conditions):
             if each.operator == "=" and each.values and not len(self.passing((((each,),),))):
                 cells = lance.scan(self.table, [each.column.text])[0].unique().drop_null()[:_MOST_SUGGESTED]
-                known = dict.fromkeys(
-                    value for cell in cells.to_pylist() for value in cell.split("\n") if value
-                )
-                log.warning(
-                    f"No row's {each.column.name} is {each.values[0]!r}. {suggest(each.values[0], known)}"
-                )
+                known = filter(None, dict.fromkeys("\n".join(cells.to_pylist()).split("\n")))
+                wanted = each.values[0][:_LONGEST_QUOTED]
+                log.warning(f"No row's {each.column.name} is {wanted!r}. {suggest(wanted, known)}")
                 return
 
     def _passing(self, where: Filter) -> np.ndarray:
@@ -147,7 +139,9 @@ class Snapshot:
         names = [column.text] + [column.number] * column.has_numbers
         filled = lance.scan(self.table, names, col(column.text) != lit(column.spell(())))
         others = filled.filter(filled[column.number].is_null()) if column.has_numbers else filled
-        example = f", such as {others[column.text][0].as_py().strip()[:50]!r}" if len(others) else ""
+        example = (
+            f", such as {others[column.text][0].as_py().strip()[:_LONGEST_QUOTED]!r}" if len(others) else ""
+        )
         if not column.has_numbers:
             raise SettingsError(
                 f"{column.name} has no numbers as 19.5 or dates as 2024-12-31, only text{example}."

@@ -34,7 +34,7 @@ class Update:
         self.collection, self.writer = collection, writer
         self.stored = {record["id"]: record for record in writer.stored()}
         self.kept: list[Entry] = []
-        changed = []
+        changed: list[Entry] = []
         for entry in collection.entries:
             (self.kept if self.stored.get(entry.id, {}).get("state") == entry.state else changed).append(
                 entry
