@@ -1,10 +1,10 @@
-"""Extraction with the default towers beside transformers in bf16, from files and strings to vectors.
+"""Extraction with the default towers beside transformers, from files and strings to vectors.
 
     python benchmarks/extraction.py rows.jsonl
 
 The sides take turns on the same fresh rows, with the same allocator settings. Ours also hashes each
-photo, and writes its patches and every vector to the cache. The peer runs at two batch sizes, with a
-thread decoding ahead, and its better one counts. Loading is left out on both sides.
+photo, and writes its patches and every vector to the cache. The peer runs in bf16 where that is native, at
+two batch sizes, with a thread decoding ahead, and its better one counts. Loading is left out on both sides.
 """
 
 import argparse
@@ -49,8 +49,8 @@ class Ours:
 
 class Peer:
     def __init__(self, hardware: Hardware) -> None:
-        self.device = hardware.device
-        self.model = transformers.AutoModel.from_pretrained(TOWERS, dtype=torch.bfloat16).to(self.device)
+        self.device, self.dtype = hardware.device, hardware.dtype
+        self.model = transformers.AutoModel.from_pretrained(TOWERS, dtype=self.dtype).to(self.device)
         self.processor = transformers.AutoProcessor.from_pretrained(TOWERS)
 
     @torch.inference_mode()
@@ -61,7 +61,7 @@ class Peer:
 
         with ThreadPoolExecutor(1) as pool:
             for pixels in pool.map(prepare, range(0, len(paths), size)):
-                self.model.get_image_features(pixels.to(self.device, torch.bfloat16)).pooler_output.cpu()
+                self.model.get_image_features(pixels.to(self.device, self.dtype)).pooler_output.cpu()
 
     @torch.inference_mode()
     def texts(self, size: int, texts: list[str]) -> None:

@@ -18,7 +18,7 @@ from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.patches import TowerExtractor
 from chiasm.encoders.store import Store
 from chiasm.models import network, shortcut
-from chiasm.nn import trial
+from chiasm.nn import hardware, trial
 from chiasm.nn.attention import AttentionPlan
 from chiasm.nn.blocks import ACTIVATIONS, Stack, StackShape
 from chiasm.nn.hardware import choose_hardware
@@ -116,7 +116,7 @@ def test_towers_agree_with_full_precision_and_alone(family, checkpoints, rows, c
     for of in ("image", "text"):
         together = vectors(fast, rows, of)
         before = calls["run_each"]
-        assert together[3] @ fast.embed(**{of: rows[3][of]}, of=of) > 0.999
+        assert together[3] @ fast.embed(**{of: rows[3][of]}, of=of) > (0.999 if of == "text" else 0.99999)
         assert calls["run_each"] == before + 1
         expected = vectors(exact, rows, of)
         assert (together * expected).sum(1).min() > 0.99
@@ -203,6 +203,14 @@ def test_only_large_jobs_of_a_model_at_rest_are_scored_in_int8(trained, few_scen
     model.train()
     summaries(len(corpus))
     assert calls["run_each"] == before
+
+
+def test_int8_works_beside_bf16(checkpoints, rows, calls, monkeypatch):
+    exact = chiasm.load(checkpoints["siglip"], **EXACT).embed(**rows[0])
+    monkeypatch.setattr(hardware, "has_native_bf16", lambda _: True)
+    run = chiasm.load(checkpoints["siglip"], device="cpu")
+    assert run.embed(**rows[0]) @ exact > 0.99
+    assert (run.hardware.precision, calls["run_each"] >= 4) == ("bf16", True)  # Two trials, and two uses.
 
 
 def test_narrow_models_stay_plain(checkpoints, rows, calls, monkeypatch):

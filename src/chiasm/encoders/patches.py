@@ -28,7 +28,7 @@ from chiasm.nn.packing import Tokens
 from chiasm.nn.trial import Trial, is_worth_int8
 
 # A JPEG is decoded at a reduced size only while that leaves this many pixels for each one that is kept.
-# With one, it would cost more accuracy than int8 does.
+# Leaving only one would cost more accuracy than int8 does.
 _OVERSAMPLING, _INT8_OVERSAMPLING = 4, 2
 _LONGEST_STRIP = 16
 
@@ -116,9 +116,13 @@ class TowerExtractor(Extractor):
         ]
 
     def _embed(self, tower: VisionTower, prepared: Sequence[np.ndarray]) -> Tokens:
-        pixels, patch = torch.from_numpy(np.stack(prepared)), self.config.shape.pixels.patch
-        grid = pixels.shape[1] // patch, pixels.shape[2] // patch
-        return tower.embedding(cut_patches(pixels, patch).to(self.hardware.device), grid)
+        """For int8, each photo alone: it would magnify last digits that depend on the size of a batch."""
+        patch, parts = self.config.shape.pixels.patch, []
+        for some in [[each] for each in prepared] if self.precision == "int8" else [prepared]:
+            pixels = torch.from_numpy(np.stack(some))
+            grid = pixels.shape[1] // patch, pixels.shape[2] // patch
+            parts.append(tower.embedding(cut_patches(pixels, patch).to(self.hardware.device), grid))
+        return Tokens(torch.cat([each.values for each in parts]), np.hstack([each.lengths for each in parts]))
 
     @torch.inference_mode()
     def extract_texts(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -155,11 +159,7 @@ class TowerExtractor(Extractor):
         tower, rules = self._load(VisionTower, "vision", "vis"), self.config.shape.pixels
 
         def vectors(images: Sequence[Image.Image]) -> Tensor:
-            tokens = [
-                self._embed(tower, [self.prepare(image)]) for image in images
-            ]  # Their shapes may differ.
-            lengths = np.concatenate([each.lengths for each in tokens])
-            return tower(Tokens(torch.cat([each.values for each in tokens]), lengths))[0]
+            return tower(self._embed(tower, [self.prepare(image) for image in images]))[0]
 
         depth, shelf = self._int8_depth(self.config.shape.vision), tower.embedding.positions.num_embeddings
         self._quicken(tower, "image", depth, rules.most_patches or shelf, specimens.photos, vectors)
@@ -196,6 +196,7 @@ class TowerExtractor(Extractor):
         samples: Callable[[], Sequence[_S]],
         vectors: Callable[[Sequence[_S]], Tensor],
     ) -> None:
+        """Its first `depth` layers go to int8 if they pass; what stays plain is frozen."""
         stack, identity = tower.stack, f"{self.describe()} {name}"
         if depth:
             trial = Trial(f"the {name} tower", identity, stack, depth, shelf, samples, vectors)

@@ -82,7 +82,7 @@ class PatchEmbedding(nn.Module):
         """[B, patches, patch * patch * 3] from 0 to 255, the channels last, in a grid of rows x columns."""
         mean, std = (255 * torch.tensor(v, device=patches.device) for v in (self.rules.mean, self.rules.std))
         repeats = self.rules.patch**2
-        pixels = (patches.flatten(0, 1) - mean.repeat(repeats)) / std.repeat(repeats)
+        pixels = (patches.flatten(0, 1).float() - mean.repeat(repeats)) / std.repeat(repeats)
         tokens = self.patches(pixels).unflatten(0, patches.shape[:2]).float()  # [B, patches, W]
         if self.class_token is not None:
             tokens = torch.cat([self.class_token.expand(tokens.shape[0], 1, -1), tokens], 1)

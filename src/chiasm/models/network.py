@@ -22,7 +22,6 @@ from chiasm.nn.hardware import Hardware
 from chiasm.nn.memory import remembering
 
 _GPU_FACTOR = 4  # A GPU takes batches this much larger than a CPU's.
-_INT8_FACTOR = 4  # And so does int8, whose cores wait for each other at the end of a batch.
 _VECTORS_AT_ONCE = 64
 
 
@@ -84,13 +83,13 @@ class Network(nn.Module):
         finally:
             self.train(was_training)
 
-    def batches(self, pairs: Iterable[Pair], factor: int = 1) -> Iterator[list[Pair]]:
+    def batches(self, pairs: Iterable[Pair], fullest: bool = False) -> Iterator[list[Pair]]:
         """Neighbours that show one photo stay together, so that it is encoded once for all their texts."""
-        usual, most = (factor * self.scaled(size) for size in self.fusion.pairs_at_once)
+        usual, most = (self.scaled(size) for size in self.fusion.pairs_at_once)
         batch: list[Pair] = []
         for _, of_photo in groupby(pairs, lambda pair: pair.photo):
             while some := list(islice(of_photo, most)):
-                if batch and len(batch) + len(some) > usual:
+                if batch and len(batch) + len(some) > (most if fullest else usual):
                     yield batch
                     batch = []
                 batch += some
@@ -174,7 +173,8 @@ class Network(nn.Module):
         # While it trains its weights keep changing, and what validation picks must not hang on rounding.
         path = nullcontext(False) if self.training else in_int8(self.fusion, self.hardware, corpus, first)
         with path as faster, self.inferring(), progress("Scoring", count) as bar:
-            for some in self.batches(chain(first, pairs), _INT8_FACTOR if faster else 1):
+            # In int8 the cores wait for each other at the end of a batch. A CNN has no memory to spare.
+            for some in self.batches(chain(first, pairs), faster and not self.body.runs_own_cnn):
                 outputs.append(function(self.fusion.batch_of(corpus, some)))
                 bar.advance(len(some))
         return torch.cat(outputs).cpu()

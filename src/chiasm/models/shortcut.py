@@ -26,14 +26,11 @@ _compiled: WeakKeyDictionary[Stack, tuple[str, Shortcut | None]] = WeakKeyDictio
 @contextmanager
 def in_int8(model: FusionModel, hardware: Hardware, corpus: Corpus, first: Sequence[Pair]) -> Iterator[bool]:
     """For a job that begins with the `first` pairs, if it pays and passes. Yields whether it does."""
-    if not (
-        len(first) >= PAIRS_WORTH_INT8
-        and isinstance(model, BertBased)
-        and is_worth_int8(model.architecture.stack, hardware)
-    ):
+    stack = _only_stack(model) if len(first) >= PAIRS_WORTH_INT8 else None
+    if stack is None or not is_worth_int8(model.architecture.stack, hardware):
         yield False
         return
-    stack, identity = model.stack, _digest(model.stack)
+    identity = _digest(stack)
     if stack not in _compiled or _compiled[stack][0] != identity:
         trial = Trial(
             "the fusion layers",
@@ -49,6 +46,12 @@ def in_int8(model: FusionModel, hardware: Hardware, corpus: Corpus, first: Seque
         _compiled[stack] = identity, trial.shortcut(hardware)
     with taking(stack, shortcut := _compiled[stack][1]):
         yield shortcut is not None
+
+
+def _only_stack(model: FusionModel) -> Stack | None:
+    """That of a model with a single stream. Layers that read another stream have no int8 form."""
+    stacks = [each for each in model.modules() if type(each) is Stack]
+    return stacks[0] if isinstance(model, BertBased) and len(stacks) == 1 else None
 
 
 def _digest(stack: Stack) -> str:

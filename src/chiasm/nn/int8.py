@@ -47,14 +47,12 @@ class Int8Blocks:
         shelves = np.zeros((count * size, tokens.shape[1]), np.float32)
         shelves[slots] = tokens[: len(slots)].float().numpy()
         # Each slot sees those from `start` to `stop` on its shelf. An empty one sees the first.
-        start, stop = np.zeros(count * size, int), np.ones(count * size, int)
+        start, stop = np.zeros(count * size, np.int32), np.ones(count * size, np.int32)
         start[slots], stop[slots] = firsts % size, firsts % size + plan.reach
-        keys = np.arange(size)
-        inputs = (
-            [values[None], np.where((first <= keys) & (keys < last), np.float32(0), _UNSEEN)[None, None]]
-            for values, first, last in zip(
-                *(each.reshape(count, size, -1) for each in (shelves, start, stop)), strict=True
-            )
+        keys = np.arange(size, dtype=np.int32)
+        biases = np.where((start[:, None] <= keys) & (keys < stop[:, None]), np.float32(0), _UNSEEN)
+        inputs = list(
+            zip(shelves.reshape(count, 1, size, -1), biases.reshape(count, 1, 1, size, size), strict=True)
         )
         return torch.from_numpy(run_each(self._program(size), inputs).reshape(shelves.shape)[slots])
 

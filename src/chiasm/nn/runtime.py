@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -49,12 +49,11 @@ def compiled(graph: Callable[[], ov.Model], precision: str, kept_at: Path | None
     return program
 
 
-def run_each(program: ov.CompiledModel, inputs: Iterable[list[np.ndarray]]) -> np.ndarray:
+def run_each(program: ov.CompiledModel, inputs: Sequence[tuple[np.ndarray, ...]]) -> np.ndarray:
     """The outputs for each set of inputs, end to end."""
-    requests = []
-    for each in inputs:
-        requests.append(program.create_infer_request())
-        requests[-1].start_async(each)
+    requests = [program.create_infer_request() for _ in inputs]  # First, as it would wait for those that run.
+    for request, each in zip(requests, inputs, strict=True):
+        request.start_async(each)
     for request in requests:
         request.wait()
     return np.concatenate([request.get_output_tensor().data for request in requests])
