@@ -5,7 +5,7 @@
 The service is a process of its own, and the clients are threads of this one, each sending a photo as soon as
 its last is answered. No photo is sent twice. Offline is `Run.embed` on a table, with an empty cache: half
 of the photos before the load and half after, so that a drifting machine favours neither side. Meanwhile one
-more client sends a broken photo each second, which must fail alone.
+more client sends broken photos, at most one a second, which must fail alone.
 """
 
 import argparse

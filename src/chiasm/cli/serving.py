@@ -13,7 +13,7 @@ from chiasm.config import HardwareSettings
 def serve(
     sources: Annotated[
         list[str],
-        Argument(metavar="RUN|INDEX...", help="Run folders, hub ids to use zero-shot, and indexes."),
+        Argument(help="Run folders, hub ids to use zero-shot, and indexes."),
     ],
     host: Annotated[str, Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free one.")] = 8000,

@@ -9,7 +9,7 @@ from chiasm.serving.app import new_app
 from chiasm.serving.batching import Batcher
 from chiasm.serving.catalogue import Catalogue
 
-# A CPU gains nothing from more, and small batches leave the next one waiting when this one ends.
+# As large as extraction's. A batch that took every client's request would leave none ready to follow it.
 _CPU_BATCH, _GPU_BATCH = 8, 64
 _SECONDS_TO_FINISH = 10
 
@@ -25,10 +25,8 @@ class Service:
     ) -> None:
         runs = [*catalogue.runs.values(), *(index.run for index in catalogue.indexes.values())]
         on_cpu = all(run.hardware.device.type == "cpu" for run in runs)
-        self.catalogue, self.batcher = (
-            catalogue,
-            Batcher(batch_size or (_CPU_BATCH if on_cpu else _GPU_BATCH)),
-        )
+        self.catalogue = catalogue
+        self.batcher = Batcher(batch_size or (_CPU_BATCH if on_cpu else _GPU_BATCH))
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         config = uvicorn.Config(
             new_app(catalogue, self.batcher, host, token),
