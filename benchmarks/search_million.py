@@ -86,9 +86,7 @@ def search(table: Path, queries: np.ndarray, where: str | None = None) -> list[t
     now = opened(table)
 
     def one(query: np.ndarray) -> list[int]:
-        return [
-            int(each["id"]) for each in now.shown(list(now.nearest(query, K, read_filter(where, [SHELF]))))
-        ]
+        return [int(each["id"]) for each in now.nearest(query, K, read_filter(where, [SHELF])).values()]
 
     return [timed(one, query) for query in queries]
 

@@ -191,11 +191,7 @@ class Index:
             where = read_filter(request.where, now.columns)
             if not (hits := now.nearest(vector, count, where)):
                 now.explain(where)
-            results = [
-                {"id": shown["id"], "image": shown["image"], "score": score} | shown
-                for score, shown in zip(hits.values(), now.shown(list(hits)), strict=True)
-            ]
-            return results, now.inputs(list(hits)) if reranker else []
+            return list(hits.values()), now.inputs(list(hits)) if reranker else []
 
         results, items = self._read(nearest, (list[Result](), list[dict[str, Any]]()))
         return (reranker.reorder(request.inputs, self.of, results, items) if reranker else results)[

@@ -21,10 +21,10 @@ MOST_EXACT_ROWS = 100_000
 _ORDER = dict(zip(ORDERINGS, (operator.lt, operator.le, operator.gt, operator.ge), strict=True))
 _REMEMBERED_FILTERS, _MOST_SUGGESTED, _LONGEST_QUOTED = 16, 2000, 50
 # A text lies far from all photos, so its best ones are spread over many of the sqrt(rows) partitions.
-PROBED_PARTITIONS = 200
+PROBED_PARTITIONS = 120
 _REFINED = 3  # times as many as are asked for are scored again from their whole vectors
 
-Hits = dict[int, float]  # rows and their scores, best first
+Hits = dict[int, dict[str, Any]]  # rows and their results, best first
 
 
 class Snapshot:
@@ -50,7 +50,8 @@ class Snapshot:
         # Unlike BLAS, `einsum` gives equal vectors equal scores, and starts no threads to vie with torch's.
         scores = np.einsum("ij,j->i", matrix, vector)[order[np.searchsorted(rows, passing, sorter=order)]]
         best = np.argsort(-scores, kind="stable")[:count]
-        return dict(zip(passing[best].tolist(), scores[best].tolist(), strict=True))
+        found = passing[best].tolist()
+        return dict(zip(found, map(_scored, self.shown(found), scores[best].tolist()), strict=True))
 
     def shown(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         cells = lance.take(self.table, rows, ["shown"])["shown"].to_pylist() if rows else ()
@@ -104,12 +105,15 @@ class Snapshot:
                 query = query.nprobes(PROBED_PARTITIONS)
             else:  # The rows that pass may all lie in far partitions.
                 query = query.where(test, prefilter=True).nprobes(self.rows)
-            found = query.select(["item", "_distance"]).with_row_id(True).limit(limit).to_arrow().to_pylist()
-            items: dict[int, tuple[int, float]] = {}
+            query = query.select(["item", "shown", "_distance"]).with_row_id(True).limit(limit)
+            found, items = query.to_arrow().to_pylist(), dict[int, Any]()
             for each in sorted(found, key=lambda each: (each["_distance"], each["_rowid"])):
-                items.setdefault(each["item"], (each["_rowid"], 1 - each["_distance"]))
+                items.setdefault(each["item"], each)
             if len(items) >= count or len(found) < limit:
-                return dict(list(items.values())[:count])
+                best = list(items.values())[:count]
+                return {
+                    row["_rowid"]: _scored(json.loads(row["shown"]), 1 - row["_distance"]) for row in best
+                }
             limit *= 8  # Some items have many rows.
 
     def _test(self, condition: Condition) -> Expr:
@@ -151,6 +155,10 @@ class Snapshot:
                 f"{len(others):,} cells of {column.name} are no number or date{example}, and are left out."
             )
         self._checked.add(column)
+
+
+def _scored(shown: dict[str, Any], score: float) -> dict[str, Any]:
+    return {"id": shown["id"], "image": shown["image"], "score": score} | shown
 
 
 def _joined(join: Callable[[Expr, Expr], Expr], tests: list[Expr]) -> Expr:

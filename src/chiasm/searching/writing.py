@@ -84,8 +84,9 @@ class Writer:
                 config = lance.IvfRq("dot", math.isqrt(rows), num_bits=5, max_iterations=20, sample_rate=128)
                 self.table.create_index("vector", config=config)
                 self.table.create_index("id", config=lance.BTree())
+                partitioned_rows = rows
                 self._tidy()
-                return rows
+            self._tidy()  # Lance updates the approximate index last, after it has freed the old versions.
         return partitioned_rows
 
     def _tidy(self) -> None:
