@@ -38,9 +38,16 @@ class GridDetector:
         boxes = torch.tensor([[x, y, x + 1, y + 1] for y in range(3) for x in range(3)])[:most] / 3
         colours = ((pixels > 0.5).cpu() * torch.tensor([4, 2, 1])[:, None, None]).sum(1)  # [N, height, width]
         marks = F.one_hot(colours, len(self.class_names)).permute(0, 3, 1, 2).float()
-        shares = F.adaptive_avg_pool2d(marks, 3).flatten(2).mT  # [N, 9, C]
+        counts = _thirds(pixels.shape[2]) @ marks @ _thirds(pixels.shape[3]).T
+        shares = F.normalize(counts.flatten(2).mT, p=1, dim=2)  # [N, 9, C]
         standing_out = shares / (shares.mean(1, keepdim=True) + 0.01)
         return [Detections(boxes, each[:most]) for each in F.normalize(standing_out, p=1, dim=2)]
+
+
+def _thirds(length: int) -> Tensor:
+    """[3, length]: 1 where a pixel touches a third. Adaptive pooling would fix the size on export."""
+    pixels, thirds = 3 * torch.arange(length), torch.arange(3)[:, None]
+    return ((pixels + 3 > thirds * length) & (pixels < (thirds + 1) * length)).float()
 
 
 class TransformersDetector:
@@ -76,6 +83,7 @@ class TransformersDetector:
         for boxes, scores in zip(all_boxes, log_chances, strict=True):
             confidence = scores.amax(-1).exp()
             kept = nms(boxes, confidence, _SAME_BOX_IOU)
-            kept = kept[: min(max(int((confidence[kept] > _SURE).sum()), least), most)]
+            ranks = torch.arange(kept.shape[0])
+            kept = kept[((confidence[kept] > _SURE) | (ranks < least)) & (ranks < most)]
             found.append(Detections(boxes[kept], scores[kept].softmax(-1)))
         return found

@@ -124,7 +124,7 @@ class RegionExtractor(Extractor):
         )
         boxes = [torch.tensor(own).view(-1, 4) for own in given]
         classes, names = [torch.zeros(len(own), 0) for own in given], self.class_names if bare else []
-        for number, *found in zip(bare, *self._look(pixels[bare]), strict=True) if bare else ():
+        for number, *found in zip(bare, *self.look(pixels[bare]), strict=True) if bare else ():
             boxes[number], classes[number] = found
         # Each name once: a small detector finds the same few things again and again.
         tags = [dict.fromkeys(names[row.argmax()] for row in each if len(row)) for each in classes]
@@ -132,7 +132,7 @@ class RegionExtractor(Extractor):
             boxes = [torch.cat([torch.tensor([WHOLE_IMAGE]), each]) for each in boxes]
             classes = [F.pad(each, (0, 0, 1, 0)) for each in classes]
         counts = [len(each) for each in boxes]
-        whole = self._appearance(pixels, boxes) if self._describes_boxes else torch.zeros(sum(counts), 0)
+        whole = self.appearance(pixels, boxes) if self._describes_boxes else torch.zeros(sum(counts), 0)
         features = whole.cpu().split(counts)
         return [
             Regions(
@@ -154,7 +154,7 @@ class RegionExtractor(Extractor):
     @torch.inference_mode()
     def extract_frames(self, prepared: np.ndarray) -> np.ndarray:
         pixels = as_pixels(list(prepared), self.hardware.device)
-        return as_float16(self._appearance(pixels, [torch.tensor([WHOLE_IMAGE])] * len(pixels)))
+        return as_float16(self.appearance(pixels, [torch.tensor([WHOLE_IMAGE])] * len(pixels)))
 
     def release(self) -> None:
         for name in ("_detector", "_cnn"):
@@ -164,7 +164,7 @@ class RegionExtractor(Extractor):
         """In fp32, on the CPU."""
         return Cnn.pretrained(self.folder / "backbone", self.config.backbone, self.config.sub_cells)
 
-    def _look(self, pixels: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    def look(self, pixels: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Each photo's [R, 4] boxes and [R, C] classes."""
         config = self.config
         if config.visuals == "regions":
@@ -173,12 +173,12 @@ class RegionExtractor(Extractor):
         rows, columns = (
             0 if config.visuals == "pooled" else side // config.cell for side in pixels.shape[2:]
         )
-        cells = [
-            [x / columns, y / rows, (x + 1) / columns, (y + 1) / rows] for y, x in np.ndindex(rows, columns)
-        ]
-        return [torch.tensor(cells).view(-1, 4)] * len(pixels), [torch.zeros(len(cells), 0)] * len(pixels)
+        y, x = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
+        cells = torch.stack([x / columns, y / rows, (x + 1) / columns, (y + 1) / rows], 2).flatten(0, 1)
+        return [cells] * len(pixels), [cells[:, :0]] * len(pixels)
 
-    def _appearance(self, pixels: Tensor, boxes: list[Tensor]) -> Tensor:
+    def appearance(self, pixels: Tensor, boxes: list[Tensor]) -> Tensor:
+        """[all the photos' boxes, F]"""
         if (cnn := self._cnn) is None:
             return pool_boxes(
                 pixels, boxes, self.config.cell if self.config.visuals == "patches" else _THUMBNAIL

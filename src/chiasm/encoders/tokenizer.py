@@ -1,5 +1,6 @@
 """Text to word-piece ids, and the `[CLS] A [SEP] B [SEP]` frame around them."""
 
+import copy
 import json
 import string
 import unicodedata
@@ -98,6 +99,15 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         write_json(folder / "special_ids.json", asdict(self.special))
         self._backend.save(str(folder / "tokenizer.json"), pretty=False)
+
+    def save_padding(self, path: Path) -> None:
+        """For `tokenizers` alone: one file that gives `encode`'s pieces, padded to the longest."""
+        backend = copy.copy(self._backend)
+        backend.post_processor = tokenizers.processors.Sequence([])
+        backend.enable_padding(
+            pad_id=self.special.unknown, pad_token=backend.id_to_token(self.special.unknown)
+        )
+        backend.save(str(path), pretty=False)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)

@@ -158,7 +158,7 @@ class Scale(BertBased):
             )
 
     def cut_rows(self, corpus: Corpus) -> list[Row]:
-        most_text, most_table = self._limits
+        most_text, most_table = self.limits
         return [
             row
             for row, sentences, entities in zip(corpus.rows, corpus.sentences, corpus.entities, strict=True)
@@ -172,7 +172,7 @@ class Scale(BertBased):
         if imputes:
             samples = with_zeros(samples, wholes, shape.feature_width)
         return Batch(
-            collate_text_and_table(samples, shape.special, self._limits, imputes),
+            collate_text_and_table(samples, shape.special, self.limits, imputes),
             self.collate_photos(samples),
             clips={
                 role: collate_clips([sample.clips.get(role) for sample in samples], width, most)
@@ -250,11 +250,14 @@ class Scale(BertBased):
         inputs |= {role: self._embed_clips(role, batch) for role in batch.clips}
         own = dict.fromkeys(MODALITIES, Tokens(values[:0], np.zeros_like(words.lengths)))
         for role, tokens in inputs.items():
-            name = self._encoder_name(role)
-            encoder = self.stack if name == "text" else self.encoders[name]
-            assert isinstance(encoder, Stack)
-            own[role] = encoder.over(tokens, causal=batch.causal and role == "text")
+            own[role] = self.encoder_of(role).over(tokens, causal=batch.causal and role == "text")
         return own
+
+    def encoder_of(self, role: str) -> Stack:
+        name = self._encoder_name(role)
+        encoder = self.stack if name == "text" else self.encoders[name]
+        assert isinstance(encoder, Stack)
+        return encoder
 
     def _together(self, batch: Batch, own: dict[str, Tokens]) -> tuple[Tensor, list[Tensor]]:
         """The joint first states, modality by modality; and the states read of the words and each other."""
@@ -297,7 +300,7 @@ class Scale(BertBased):
         return {"table": "text", "video": "image"}.get(role, role) if self.options.released else role
 
     @property
-    def _limits(self) -> tuple[int, int]:
+    def limits(self) -> tuple[int, int]:
         """Of the text and of the table. The release gives each a fixed length."""
         most, slots = self.architecture.max_text_tokens, self.options.slots
         return (

@@ -3,6 +3,8 @@
 It is nearest-neighbour normalisation, with the training texts as the reference.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -37,11 +39,14 @@ class Popularity(nn.Module):
         """[N, E] -> [N], to take off each photo's cosines."""
         if not self.weight:
             return photos.new_zeros(len(photos))
-        texts = self.texts[: int(self.count)].float()
-        neighbours = 1 + len(texts) // _TEXTS_FOR_A_NEIGHBOUR
         with full_precision(photos):
-            nearest = [(some @ texts.T).topk(neighbours).values for some in photos.split(_PHOTOS_AT_ONCE)]
-        return self.weight * torch.cat(nearest).mean(1)
+            return torch.cat(list(map(self.frozen(), photos.split(_PHOTOS_AT_ONCE))))
+
+    def frozen(self) -> Callable[[Tensor], Tensor]:
+        """The same for a few photos, with its texts and weight as they are now."""
+        texts, weight = self.texts[: int(self.count)].float(), float(self.weight)
+        neighbours = 1 + len(texts) // _TEXTS_FOR_A_NEIGHBOUR
+        return lambda photos: weight * (photos @ texts.T).topk(neighbours).values.mean(1)
 
 
 def popularity_of(network: Network) -> Popularity | None:

@@ -283,6 +283,11 @@ class Run:
             for box, each in zip(regions.boxes, regions.classes, strict=True)
         ]
 
+    def answering(self, task: str | None = None, labels: Sequence[str] | None = None) -> "tuple[Run, Task]":
+        """The run, or the part of it, that `predict` would answer with; and its task."""
+        task = task or self.config.new_task().predicts_as
+        return self._asked(task, labels, None, TableSettings(), None, None, None)
+
     def _trained_inputs(self) -> set[str]:
         return self.folder.read_trained_inputs()
 
