@@ -1,0 +1,111 @@
+"""One trace of a run, written as the model and as parts that share its weights."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
+
+import chiasm
+from chiasm.errors import RunError, first_line
+from chiasm.exporting.files import COMPANIONS, ExportFiles
+from chiasm.exporting.graph import Graph
+from chiasm.exporting.ports import OUTPUTS
+from chiasm.tasks.classify import Classify
+
+OPSET = 20  # The first with GELU. ONNX Runtime has it since 1.17.
+
+_OF_REGIONS = ("features", "boxes", "tags")
+
+
+def write(graph: Graph, files: ExportFiles) -> None:
+    # Weights always lie apart: an ONNX file holds 2 GB at most, and the parts can then share them.
+    ir.save(_trace(graph), files.model, "protobuf", external_data=files.weights.name)
+    if any(name.endswith("_ids") for name in graph.inputs):
+        graph.request.run.tokenizer.save_padding(files.tokenizer)
+    about = _metadata(graph)
+    parts = {files.image: ["image_vectors"], files.text: ["text_vectors"], files.regions: _OF_REGIONS}
+    for path, wanted in parts.items():
+        if wanted[0] in graph.outputs:
+            _write_part(graph, files.model, path, wanted, about)
+    answers = [name for name in graph.outputs if name not in _OF_REGIONS]
+    _write_part(graph, files.model, files.model, answers, about | {COMPANIONS: files.digests()})
+
+
+@contextmanager
+def silenced(*loggers: str) -> Iterator[None]:
+    levels = {logger: logger.level for logger in map(logging.getLogger, loggers)}
+    try:
+        for logger in levels:
+            logger.setLevel(logging.CRITICAL)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+def _trace(graph: Graph) -> ir.Model:
+    examples = tuple(port.example() for port in graph.inputs.values())
+    axes = tuple(
+        {number: axis for number, axis in enumerate(port.axes) if isinstance(axis, str)}
+        for port in graph.inputs.values()
+    )
+    try:
+        with torch.no_grad(), silenced("torch.onnx", "onnxscript", "onnx_ir"):
+            program = torch.onnx.export(
+                graph.eval(),
+                examples,
+                input_names=list(graph.inputs),
+                output_names=graph.outputs,
+                dynamic_shapes=(axes,),
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except chiasm.ChiasmError:
+        raise
+    except Exception as error:  # A layer that does not trace may fail in any way.
+        cause = first_line(error.__cause__ or error)
+        raise RunError(f"Cannot export {graph.request.run.path}: its layers do not trace. {cause}") from error
+    assert program is not None
+    return ClearMetadataAndDocStringPass()(program.model).model  # They hold the paths of our source.
+
+
+def _write_part(graph: Graph, whole: Path, path: Path, outputs: Sequence[str], about: dict[str, Any]) -> None:
+    model = ir.load(whole, "protobuf")
+    for value in list(model.graph.outputs):
+        value.doc_string = OUTPUTS[str(value.name)]
+        if value.name not in outputs:
+            model.graph.outputs.remove(value)
+    RemoveUnusedNodesPass()(model)
+    for value in list(model.graph.inputs):
+        value.doc_string = graph.inputs[str(value.name)].meaning
+        if not value.uses():
+            model.graph.inputs.remove(value)
+    meanings = {value.name: value.doc_string for value in (*model.graph.inputs, *model.graph.outputs)}
+    model.producer_name, model.producer_version = "chiasm", chiasm.__version__
+    for key, content in (about | {"meanings": meanings}).items():
+        model.metadata_props[key] = json.dumps(content, ensure_ascii=False)
+    ir.save(model, path, "protobuf")
+
+
+def _metadata(graph: Graph) -> dict[str, Any]:
+    run, task = graph.request.run, graph.request.task
+    about: dict[str, Any] = {"model": run.config.model, "task": task.name}
+    if isinstance(task, Classify):
+        about["labels"] = task.labels.names
+        if task.labels.several:
+            about["thresholds"] = task.thresholds(run.model).sigmoid().tolist()
+    if graph.photo_tower:
+        about["photo"] = graph.photo_tower.rules.model_dump(include={"fit", "size", "short_side", "resample"})
+    if graph.finder:
+        config = graph.finder.extractor.config
+        about["photo"] = {"fit": "area", "size": config.image_size, "multiple": config.cell, "resample": 3}
+        about |= {"tag_names": run.extractor.class_names} if graph.finder.with_tags else {}
+    return about
