@@ -118,7 +118,8 @@ class Attention(nn.Module):
         return linear(tokens, *self._split()[0])
 
     def mix(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        attend = attend_by_products if query.device.type == "cpu" else attend_fused
+        by_products = query.device.type == "cpu" and not torch.compiler.is_exporting()
+        attend = attend_by_products if by_products else attend_fused
         return attend(query, key, value, bias, self.dropout_rate if self.training else 0.0)
 
     def _split(self) -> list[tuple[Tensor, Tensor]]:
