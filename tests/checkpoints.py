@@ -5,15 +5,15 @@ import torch
 import transformers
 
 FAMILIES = ["siglip", "siglip2", "clip"]  # "siglip2" is NaFlex: SigLIP 2's other models are "siglip" ones.
-_LAYERS = {"num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 56}
+_LAYERS = {"num_attention_heads": 4, "intermediate_size": 56}
 _WORDS = "a an and is of the photo this red green blue yellow circle square triangle left right what colour"
 
 
-def save_towers(family, folder):
-    tokenizer = _tokenizer(family)
+def save_towers(family, folder, layers=3):
+    tokenizer, shape = _tokenizer(family), _LAYERS | {"num_hidden_layers": layers}
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-    text = _LAYERS | ids | {"hidden_size": 32, "vocab_size": len(tokenizer), "max_position_embeddings": 24}
-    vision, extra = _LAYERS | {"hidden_size": 32, "patch_size": 8, "image_size": 32}, {}
+    text = shape | ids | {"hidden_size": 32, "vocab_size": len(tokenizer), "max_position_embeddings": 24}
+    vision, extra = shape | {"hidden_size": 32, "patch_size": 8, "image_size": 32}, {}
     if family == "clip":
         vision, extra = vision | {"hidden_size": 48}, {"projection_dim": 20}
         processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 36}, crop_size=32)

@@ -42,9 +42,10 @@ def as_in_manual(snippet, folder, scenes, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def default(trained, towers, tmp_path_factory):
-    """The default model as a classifier, and its export."""
-    folder, run = tmp_path_factory.mktemp("default"), trained("chiasm", "classify", towers=towers)
+def default(trained, tmp_path_factory):
+    """The default model as a classifier, and its export. Each layer takes a second to trace."""
+    save_towers("siglip", towers := tmp_path_factory.mktemp("shallow"), layers=1)
+    folder, run = tmp_path_factory.mktemp("default"), trained("chiasm", "classify", towers=str(towers))
     run = saved(run, folder / "run", towers=0.7, fusion=0.6, shift=0.2, balance=0.5)
     return run, chiasm.export(run, folder / "out/model.onnx")
 

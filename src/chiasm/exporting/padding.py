@@ -77,11 +77,11 @@ class PaddedLayout(Layout):
         self.batch, self.length = batch, length
 
     def spread(self, packed: Tensor, parts: int, heads: int) -> list[list[Tensor]]:
-        shape = self.batch, self.length, heads, packed.shape[1] // (parts * heads)
-        return [[part.reshape(shape).transpose(1, 2) for part in packed.chunk(parts, 1)]]
+        shape = self.batch, self.length, parts * heads, packed.shape[1] // (parts * heads)
+        return [list(packed.view(shape).transpose(1, 2).split(heads, 1))]
 
     def pack(self, grouped: list[Tensor], rows: int) -> Tensor:
-        return grouped[0].transpose(1, 2).flatten(2).flatten(0, 1)
+        return grouped[0].transpose(1, 2).reshape(rows, grouped[0].shape[1] * grouped[0].shape[3])
 
 
 class PaddedPlan(AttentionPlan):
