@@ -141,13 +141,12 @@ def test_an_export_replaces_its_own_files_and_no_others(default, traced_already,
     assert contents(tmp_path) == before
 
 
-def test_a_model_that_does_not_trace_is_refused(classifier, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        type(classifier.model.body), "embed_visuals", lambda _, visuals: visuals.picks.numpy()
-    )
+def test_a_model_that_does_not_trace_is_refused(trained, tmp_path, monkeypatch):
+    run = trained("oscar", "retrieval")
+    monkeypatch.setattr(type(run.model.body), "embed_visuals", lambda _, visuals: visuals.picks.numpy())
     monkeypatch.setattr("torch.onnx.export", lambda graph, inputs, **_: torch.export.export(graph, inputs))
     with pytest.raises(chiasm.RunError, match="its layers do not trace"):
-        chiasm.export(classifier, tmp_path / "model.onnx")
+        chiasm.export(run, tmp_path / "model.onnx")
     assert not contents(tmp_path)
 
 

@@ -1,5 +1,6 @@
 """A run as one module of tensors in and tensors out: what is traced."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from chiasm.exporting.fusion import Rows, fuse
 from chiasm.exporting.padding import Padded
 from chiasm.exporting.regions import Photos, RegionFinder
 from chiasm.exporting.request import Request
-from chiasm.exporting.towers import PhotoTower, WordTower, with_padded_bags
+from chiasm.exporting.towers import PhotoTower, Reading, WordTower, with_padded_bags
 from chiasm.models.bert_based import BertBased
 from chiasm.models.space import Vectors
 from chiasm.models.tower_space import TowerSpace
@@ -46,6 +47,7 @@ class Graph(nn.Module):
         elif isinstance(extractor, RegionExtractor) and request.reads_photos:
             assert isinstance(body, BertBased)
             self.finder = RegionFinder(extractor, body)
+        # As submodules, their weights keep their names in the file.
         self.frozen = nn.ModuleList(t.frozen for t in (self.photo_tower, self.word_tower) if t and t.frozen)
         self.inputs = self._text_ports() | self._photo_ports()
         towers = {"image_vectors": self.photo_tower, "text_vectors": self.word_tower}
@@ -58,54 +60,46 @@ class Graph(nn.Module):
             Padded(given[f"{name}_ids"], given[f"{name}_mask"] > 0) if f"{name}_ids" in given else None
             for name in ("text", "context", "joined", "tag")
         )
-        index = given["photo_index"] if self.request.reads_photos else given["text_ids"][:, :0]
-        nothing = torch.zeros(index.shape[0], 1, dtype=torch.long)
-        index, text = (
-            index if self.request.reads_photos else nothing - 1,
-            text or Padded(nothing, nothing > 0),
-        )
+        batch = next(given[name].shape[0] for name, port in self.inputs.items() if port.axes[0] == "batch")
+        nothing = torch.zeros(batch, 1, dtype=torch.long)
+        index, text = given.get("photo_index", nothing - 1), text or Padded(nothing, nothing > 0)
         seen = self.photo_tower(given["pixels"]) if self.photo_tower else None
         read = self.word_tower(joined or text) if self.word_tower else None
 
-        logits, is_classifier = torch.tensor(self.offsets), isinstance(self.request.task, Classify)
+        logits = torch.tensor(self.offsets)
         if self.of_towers:
-            absent = torch.zeros(index.shape[0], self.network.body.space.width)
-            photos = F.normalize((seen.vectors[index] * (index >= 0)[..., None]).sum(1)) if seen else absent
-            words: Any = joined or text
-            logits = logits + self.of_towers * self._by_towers(
-                Vectors(read.vectors if read else absent, photos, words)
-            )
+            logits = logits + self.of_towers * self._by_towers(seen, index, read, joined or text)
         if self.of_fusion:
-            summaries = table = None
-            if self.word_tower and self.word_tower.frozen and read:
-                summaries = read.stored * (joined or text).filled
-                table = self.word_tower.frozen.embedding.words.weight
-            rows = Rows(
-                text, context, tags, self._photos(given, seen and seen.stored), index, summaries, table
-            )
-            scores = self.network.heads[SummaryLabels.head if is_classifier else Match.head](
-                fuse(self.network.fusion, rows)
-            )
-            logits = logits + self.of_fusion * (scores if is_classifier else match_scores(scores))
-
-        is_exclusive = is_classifier and not self.request.task.labels.several
-        chances = logits.softmax(1) if is_exclusive else logits.sigmoid()
+            rows = Rows(text, context, tags, self._photos(given, seen), index)
+            logits = logits + self.of_fusion * self._by_fusion(rows, read)
+        chances = logits.softmax(1) if self.request.is_exclusive else logits.sigmoid()
         vectors = [each.vectors for each in (seen, read) if each]
         return [chances, logits, *vectors, *(self.finder(given["photo"]) if self.finder else ())]
 
-    def _by_towers(self, vectors: Vectors) -> Tensor:
+    def _by_towers(self, seen: Reading | None, index: Tensor, read: Reading | None, words: Any) -> Tensor:
+        space = self.network.body.space
+        absent = torch.zeros(index.shape[0], space.width)
+        texts = read.vectors if read else absent
+        photos = F.normalize((seen.vectors[index] * (index >= 0)[..., None]).sum(1)) if seen else absent
         if isinstance(self.request.task, Classify):
-            return with_padded_bags(self.network.heads[VectorLabels.head]).forward(vectors)
-        cosines = (vectors.texts * vectors.photos).sum(1)
-        return self.network.body.space.logits(
-            cosines - (self.handicap(vectors.photos) if self.handicap else 0)
-        )
+            return with_padded_bags(self.network.heads[VectorLabels.head]).forward(
+                Vectors(texts, photos, words)
+            )
+        return space.logits((texts * photos).sum(1) - (self.handicap(photos) if self.handicap else 0))
 
-    def _photos(self, given: dict[str, Tensor], patches: Tensor | None) -> Photos:
+    def _by_fusion(self, rows: Rows, read: Reading | None) -> Tensor:
+        if read and self.word_tower and (frozen := self.word_tower.frozen):
+            rows = replace(rows, text_summaries=read.stored, word_table=frozen.embedding.words.weight)
+        encoded, heads = fuse(self.network.fusion, rows), self.network.heads
+        if isinstance(self.request.task, Classify):
+            return heads[SummaryLabels.head](encoded)
+        return match_scores(heads[Match.head](encoded))
+
+    def _photos(self, given: dict[str, Tensor], seen: Reading | None) -> Photos:
         extractor = self.request.run.extractor
-        if self.photo_tower and patches is not None:
-            boxes = self.photo_tower.boxes(patches, given.get("photo_sizes"))
-            return Photos(patches, boxes, Padded.whole(patches).mask)
+        if self.photo_tower and seen:
+            boxes = self.photo_tower.boxes(seen.stored, given.get("photo_sizes"))
+            return Photos(seen.stored, boxes, Padded.whole(seen.stored).mask)
         if not self.request.reads_photos:  # One that no row shows.
             width = self.network.body.architecture.feature_width
             return Photos(torch.zeros(1, 1, width), torch.zeros(1, 1, 4), torch.zeros(1, 1, dtype=torch.bool))

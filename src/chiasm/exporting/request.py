@@ -47,6 +47,11 @@ class Request:
         return "text" in self.roles or self.reads_context
 
     @property
+    def is_exclusive(self) -> bool:
+        """Whether a row's chances sum to 1."""
+        return isinstance(self.task, Classify) and not self.task.labels.several
+
+    @property
     def table_is_modality(self) -> bool:
         return "modalities" in self.run.config.offers
 

@@ -89,7 +89,7 @@ class WordTower:
                 trained = trained + with_padded_bags(self.offsets).forward(text)
             vectors = F.normalize(vectors.lerp(trained, self.share))
         stored = values[torch.arange(values.shape[0]), last[:, 0]] if self.top else raw
-        return Reading(vectors * text.filled, stored)
+        return Reading(vectors * text.filled, stored * text.filled)
 
 
 class PaddedBags:

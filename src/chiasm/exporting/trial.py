@@ -20,7 +20,7 @@ from chiasm.errors import RunError, first_line
 from chiasm.exporting.files import ExportFiles
 from chiasm.exporting.request import Request
 from chiasm.exporting.writing import silenced
-from chiasm.tasks.classify import Classify
+from chiasm.tasks import Classify, Vqa
 
 # Chances near 0 or 1 would hide a fault, so their logarithms are compared too.
 TOLERANCES = {"chances": 1e-3, "log_chances": 1e-2, "image_vectors": 1e-3, "text_vectors": 1e-3}
@@ -89,37 +89,28 @@ class _Trial:
         for batch, found in zip(batches, self._run(files.model, feeds), strict=True):
             yield from self._compare_chances(found, answers[batch])
         if files.image.exists():
-            [found] = self._run(files.image, feeds[:1])
-            yield "image_vectors", found["image_vectors"], self._vectors([{"image": p} for p in self.photos])
+            [found] = self._run(files.image, [{"pixels": self.seen["pixels"]}])
+            yield "image_vectors", found["image_vectors"], self._vectors("image", self.photos)
         if files.text.exists():
-            written = [case for case in cases if self._joined(case)]
-            [found] = self._run(files.text, [self._feed(written)])
-            yield (
-                "text_vectors",
-                found["text_vectors"],
-                self._vectors([{"text": self._joined(c)} for c in written]),
-            )
+            texts = list(filter(None, map(self._joined, cases)))
+            [found] = self._run(files.text, [self._pieces("text", texts)])
+            yield "text_vectors", found["text_vectors"], self._vectors("text", texts)
 
     def _compare_chances(
         self, found: Arrays, answers: Sequence[Mapping[str, Any]]
     ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         task, logits = self.request.task, torch.from_numpy(found["logits"]).double()
-        if isinstance(task, Classify):
-            numbers = {name: number for number, name in enumerate(task.labels.names)}
-            tops = [
-                [(numbers[each.get("label", each.get("answer"))], each["confidence"]) for each in a["top"]]
-                for a in answers
-            ]
-            columns, theirs = np.array(tops).transpose(2, 0, 1)
-            exact = logits.sigmoid() if task.labels.several else logits.softmax(1)
-            ours = [
-                np.take_along_axis(each, columns.astype(int), 1) for each in (found["chances"], exact.numpy())
-            ]
+        ours = [
+            found["chances"],
+            (logits.softmax(1) if self.request.is_exclusive else logits.sigmoid()).numpy(),
+        ]
+        if isinstance(task, Classify):  # A prediction lists only its likeliest labels.
+            key, tops = "answer" if isinstance(task, Vqa) else "label", [each["top"] for each in answers]
+            columns = np.array([[task.labels.names.index(each[key]) for each in top] for top in tops])
+            ours = [np.take_along_axis(each, columns, 1) for each in ours]
+            theirs = np.array([[each["confidence"] for each in top] for top in tops])
         else:
-            ours, theirs = (
-                [found["chances"], logits.sigmoid().numpy()],
-                np.array([a["score"] for a in answers]),
-            )
+            theirs = np.array([each["score"] for each in answers])
         yield "chances", ours[0], theirs
         yield "log_chances", np.log(ours[1].clip(_LEAST_CHANCE)), np.log(theirs.clip(_LEAST_CHANCE))
 
@@ -156,12 +147,8 @@ class _Trial:
     def _feed(self, cases: Sequence[_Case]) -> Arrays:
         most = max(1, *(len(case.photos) for case in cases))
         index = np.array([[*case.photos, *[-1] * most][:most] for case in cases])
-        feed = {name: each[: max(index.max(), 0) + 1] for name, each in self.seen.items()} | {
-            "photo_index": index
-        }
-        if not self.files.tokenizer.exists():
-            return feed
-        examples, tokenizer = list(map(self._example, cases)), self._tokenizer
+        feed = {name: each[: max(index.max(), 0) + 1] for name, each in self.seen.items()}
+        examples = list(map(self._example, cases))
         contexts = ["".join(sentences_of(example)[1:]) for example in examples]
         if self.request.table_is_modality:
             contexts = [" ".join(part for field in example.fields for part in field) for example in examples]
@@ -171,11 +158,16 @@ class _Trial:
             "joined": list(map(self._joined, cases)),
             "tag": list(map(self._tags, cases)),
         }
-        for name, some in texts.items():
-            encodings = tokenizer.encode_batch(some)
-            feed[f"{name}_ids"] = np.array([each.ids for each in encodings], np.int64)
-            feed[f"{name}_mask"] = np.array([each.attention_mask for each in encodings], np.int64)
-        return feed
+        for name, some in texts.items() if self.files.tokenizer.exists() else ():
+            feed |= self._pieces(name, some)
+        return feed | {"photo_index": index}
+
+    def _pieces(self, name: str, texts: list[str]) -> Arrays:
+        encodings = self._tokenizer.encode_batch(texts)
+        return {
+            f"{name}_ids": np.array([each.ids for each in encodings], np.int64),
+            f"{name}_mask": np.array([each.attention_mask for each in encodings], np.int64),
+        }
 
     @cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
@@ -183,8 +175,10 @@ class _Trial:
         tokenizer.encode_special_tokens = True
         return tokenizer
 
-    def _vectors(self, inputs: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        return np.stack([answer["vector"] for answer in self.run.embed_each(inputs)])
+    def _vectors(self, role: str, inputs: Sequence[Any]) -> np.ndarray:
+        return np.stack(
+            [answer["vector"] for answer in self.run.embed_each([{role: each} for each in inputs])]
+        )
 
     def _run(self, path: Path, feeds: Sequence[Arrays]) -> list[Arrays]:
         options = onnxruntime.SessionOptions()

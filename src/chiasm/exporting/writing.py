@@ -74,7 +74,18 @@ def _trace(graph: Graph) -> ir.Model:
         cause = first_line(error.__cause__ or error)
         raise RunError(f"Cannot export {graph.request.run.path}: its layers do not trace. {cause}") from error
     assert program is not None
+    _count_rows_in_first_input(graph, program.model)
     return ClearMetadataAndDocStringPass()(program.model).model  # They hold the paths of our source.
+
+
+def _count_rows_in_first_input(graph: Graph, model: ir.Model) -> None:
+    """The exporter reads the batch's size off any input that has it, which the text tower would then need."""
+    first, *others = (
+        value for value in model.graph.inputs if graph.inputs[str(value.name)].axes[0] == "batch"
+    )
+    for node, _ in [use for value in others for use in value.uses()]:
+        if node.op_type == "Shape" and node.attributes.get_int("end") == 1:
+            node.replace_input_with(0, first)
 
 
 def _write_part(graph: Graph, whole: Path, path: Path, outputs: Sequence[str], about: dict[str, Any]) -> None:
@@ -88,6 +99,9 @@ def _write_part(graph: Graph, whole: Path, path: Path, outputs: Sequence[str], a
         value.doc_string = graph.inputs[str(value.name)].meaning
         if not value.uses():
             model.graph.inputs.remove(value)
+    if outputs == ["text_vectors"]:  # Alone, the tower has only one text.
+        for value in model.graph.inputs:
+            value.name = str(value.name).replace("joined", "text")
     meanings = {value.name: value.doc_string for value in (*model.graph.inputs, *model.graph.outputs)}
     model.producer_name, model.producer_version = "chiasm", chiasm.__version__
     for key, content in (about | {"meanings": meanings}).items():
