@@ -17,7 +17,7 @@ from chiasm.nn.trial import Trial, is_worth_int8, least_cosine, taking
 PAIRS_WORTH_INT8 = 512  # Fewer would not repay the compiling.
 _PAIRS_TO_TRY = 64
 # Sequences fill a longer shelf better, but attention spans all of it.
-_SHELF = 192
+_SHELF = 160
 
 # Beside the weights' digest. They are kept apart from the modules, which users may copy or pickle.
 _compiled: WeakKeyDictionary[Stack, tuple[str, Shortcut | None]] = WeakKeyDictionary()
@@ -41,6 +41,7 @@ def in_int8(model: FusionModel, hardware: Hardware, corpus: Corpus, first: Seque
             samples=lambda: spread(first, _PAIRS_TO_TRY),
             answers=lambda pairs: model(model.batch_of(corpus, pairs)).summary,
             agreement=_correlation,
+            typical=True,
             keeps_programs=False,
         )
         _compiled[stack] = identity, trial.shortcut(hardware)

@@ -64,7 +64,8 @@ def _linear(tokens: ov.Node, layer: Quantised) -> ov.Node:
     least = op.reduce_min(tokens, [-1], True)
     step = (op.reduce_max(tokens, [-1], True) - least) * _constant(1 / 254) + _constant(1e-12)
     per_step = op.power(step, _constant(-1))
-    lowest = op.floor(least * per_step)  # A whole number of steps, so that zero is one of the levels.
+    # A whole number of steps, so that the thousands of zeros in a sparse input round without error.
+    lowest = op.floor(least * per_step)
     zero, top = _constant(0), _constant(255)
     levels = op.fake_quantize(tokens * per_step - lowest, zero, top, zero, _constant(1), 256)
     # As a 1 x 1 convolution: OpenVINO's int8 matrix product is no faster than fp32 without VNNI.

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,17 +32,17 @@ class Quantised:
 
 
 @contextmanager
-def observing(module: nn.Module) -> Iterator[Statistics]:
-    """Of each linear layer's last input, unless that passes through an activation.
+def observing(module: nn.Module, typical: bool = False) -> Iterator[Statistics]:
+    """Of each linear layer's last input; of one that passes an activation, only if the sample is `typical`.
 
-    Such inputs can be sparse. A sample then says nothing of the channels that it left still, and thousands
-    of zeros round without error only while they are not shifted.
+    Such inputs can be sparse, and another sample then says nothing of the channels that it left still.
     """
     statistics: Statistics = {}
 
-    def observe(name: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    def observe(name: str, _: nn.Module, arguments: tuple[Any, ...]) -> None:
         values, *activation = arguments
-        if not activation:
+        if typical or not activation:
+            values = activation[0](values) if activation else values
             statistics[name] = torch.stack([values.mean(0), values.std(0)])
 
     with ExitStack() as hooks:

@@ -59,6 +59,7 @@ class Trial(Generic[_T]):
     samples: Callable[[], Sequence[_T]]  # Every other one gives the statistics, and the rest are the test.
     answers: Callable[[Sequence[_T]], Tensor]  # [samples, ...], of the whole model
     agreement: Callable[[Tensor, Tensor], float] = least_cosine
+    typical: bool = False  # The samples are of the data that the model will read.
     keeps_programs: bool = True  # They load quickly, but take a byte for each weight.
 
     def shortcut(self, hardware: Hardware) -> Shortcut | None:
@@ -83,7 +84,7 @@ class Trial(Generic[_T]):
     def _hold(self, hardware: Hardware, folder: Path) -> "Int8Blocks | None":
         log.info(f"Checking {self.name} in int8 against full precision, once.")
         samples = self.samples()
-        with observing(self.stack.blocks[: self.depth]) as statistics:
+        with observing(self.stack.blocks[: self.depth], self.typical) as statistics:
             self.answers(samples[::2])
         exact = self.answers(samples[1::2])
         for precision in ("bf16", "f32") if hardware.dtype == torch.bfloat16 else ("f32",):
