@@ -1,5 +1,9 @@
 """The commands `index` and `search`."""
 
+import atexit
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -70,13 +74,25 @@ def search(
 ) -> None:
     """Find an index's items by words, by a photo, or by several modalities together."""
     query = one_input(image, " ".join(filter(None, [*(words or ()), text])), table, video, audio)
-    results = chiasm.search(
-        index, **query, k=k, where=where, rerank=rerank, candidates=candidates, model=model, **settings
-    )
+    with _uncollected():
+        results = chiasm.search(
+            index, **query, k=k, where=where, rerank=rerank, candidates=candidates, model=model, **settings
+        )
     if json:
         printing.as_json({"results": results})
     else:
         print("\n".join(map(_line, results)) or "No item passes the filter.")
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """One search is mostly imports. Looking for garbage among them, and again at exit, adds a quarter."""
+    atexit.register(gc.freeze)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _line(result: dict[str, Any]) -> str:
