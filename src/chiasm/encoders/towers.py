@@ -153,6 +153,9 @@ def vision_head(shape: TowersShape) -> nn.Module:
 class Tower(nn.Module, ABC):
     """`top` is how many layers to build, counted from the output. None builds the embedding too."""
 
+    embedding: nn.Module
+    head: nn.Module
+
     def __init__(self, shape: StackShape, top: int | None) -> None:
         super().__init__()
         self.stack = Stack(shape if top is None else shape.model_copy(update={"layers": top}), 0.0)
@@ -170,6 +173,8 @@ class Tower(nn.Module, ABC):
 
 
 class VisionTower(Tower):
+    embedding: PatchEmbedding
+
     def __init__(self, shape: TowersShape, top: int | None = None) -> None:
         super().__init__(shape.vision, top)
         if top is None:
@@ -182,6 +187,8 @@ class VisionTower(Tower):
 
 
 class TextTower(Tower):
+    embedding: WordEmbedding
+
     def __init__(self, shape: TowersShape, top: int | None = None) -> None:
         super().__init__(shape.text, top)
         self.causal = shape.family == "clip"

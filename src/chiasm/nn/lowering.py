@@ -6,7 +6,6 @@ stand-ins for its three kinds of layer.
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,14 +17,14 @@ from chiasm.nn.runtime import op, ov
 
 _ACTIVATIONS: dict[Activation, Callable[[ov.Node], ov.Node]] = {
     "gelu": lambda values: op.gelu(values, "erf"),
-    # The exact form is within 0.0005 of tanh's, and four times as fast here.
+    # The exact form is within 0.0005 of tanh's, and three times as fast in OpenVINO.
     "gelu_tanh": lambda values: op.gelu(values, "erf"),
     "gelu_sigmoid": lambda values: op.swish(values, _constant(1.702)),
     "relu": op.relu,
 }
 
 
-def lower(blocks: Sequence[Any], statistics: Statistics, length: int) -> ov.Model:
+def lower(blocks: Sequence[Block], statistics: Statistics, length: int) -> ov.Model:
     """Tokens [1, length, W] and attention's bias [1, 1, length, length] -> tokens.
 
     The shapes are fixed, as OpenVINO fuses next to nothing otherwise.

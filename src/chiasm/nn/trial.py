@@ -71,7 +71,8 @@ class Trial(Generic[_T]):
         verdict = folder / "verdict.safetensors"
         with suppress(OSError, SafetensorError), safe_open(verdict, "pt") as file:
             precision = file.metadata()["precision"]
-            return self._blocks(file.get_tensors(), precision, folder) if precision else None
+            statistics = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return self._blocks(statistics, precision, folder) if precision else None
         shutil.rmtree(folder, ignore_errors=True)  # Programs left by a trial that was cut short.
         passed = self._hold(hardware, folder)
         with suppress(OSError), replacing(verdict) as partial:
