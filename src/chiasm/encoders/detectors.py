@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_convert, nms
-from torchvision.transforms.functional import normalize
 
 from chiasm.encoders.hub import loading, quiet_transformers
 from chiasm.nn.hardware import Hardware
@@ -73,7 +72,8 @@ class TransformersDetector:
         if self._fixed_size:
             pixels = F.interpolate(pixels, self._fixed_size, mode="bilinear", antialias=True)
         if self._statistics:
-            pixels = normalize(pixels, *self._statistics)
+            mean, std = (torch.tensor(each, device=pixels.device).view(-1, 1, 1) for each in self._statistics)
+            pixels = (pixels - mean) / std
         output = self._model(pixel_values=pixels.to(self._dtype))
         logits = output.logits.float().cpu()  # [N, queries, C], or C + 1 with a "nothing" class
         has_nothing = logits.shape[-1] > len(self.class_names)
