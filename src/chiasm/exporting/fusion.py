@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from chiasm.config import MODALITIES
 from chiasm.exporting.framing import Framed, frame_for_fusion, marks
-from chiasm.exporting.padding import Padded, PaddedPlan, states_at
+from chiasm.exporting.padding import UNREAD, Padded, PaddedPlan, states_at
 from chiasm.exporting.regions import Photos
 from chiasm.exporting.towers import replaced
 from chiasm.models.base import FusionModel
@@ -27,8 +27,6 @@ from chiasm.models.vilbert import Vilbert
 from chiasm.models.vl_bert import VlBert
 from chiasm.nn.blocks import Context
 from chiasm.nn.packing import Tokens
-
-_UNREAD: Any = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ def _as_written(model: BertBased, rows: Rows) -> Encoded:
     # Each part's mask travels in place of its lengths, which only `one_stream` reads.
     masked: Any = [(part.rows, part.mask) for part in _encode(model, rows)]
     twin = replaced(model, one_stream=one_stream)
-    return twin.fuse(Batch(_UNREAD, _UNREAD), *(Tokens(*part) for part in masked))
+    return twin.fuse(Batch(UNREAD, UNREAD), *(Tokens(*part) for part in masked))
 
 
 @fuse.register
@@ -200,4 +198,4 @@ def _one_stream(model: BertBased, words: Padded, *others: Padded) -> Encoded:
 
 
 def _encoded(summary: Tensor, answers: Tensor | None = None) -> Encoded:
-    return Encoded(_UNREAD, summary, _UNREAD, _UNREAD, answers)
+    return Encoded(UNREAD, summary, UNREAD, UNREAD, answers)

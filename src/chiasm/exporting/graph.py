@@ -82,9 +82,8 @@ class Graph(nn.Module):
         texts = read.vectors if read else absent
         photos = F.normalize((seen.vectors[index] * (index >= 0)[..., None]).sum(1)) if seen else absent
         if isinstance(self.request.task, Classify):
-            return with_padded_bags(self.network.heads[VectorLabels.head]).forward(
-                Vectors(texts, photos, words)
-            )
+            probe = with_padded_bags(self.network.heads[VectorLabels.head])
+            return probe.forward(Vectors(texts, photos, words))
         return space.logits((texts * photos).sum(1) - (self.handicap(photos) if self.handicap else 0))
 
     def _by_fusion(self, rows: Rows, read: Reading | None) -> Tensor:
@@ -109,7 +108,7 @@ class Graph(nn.Module):
         return Photos(features, given["region_boxes"], mask)
 
     def _text_ports(self) -> dict[str, ports.Port]:
-        request, found = self.request, {}
+        request, found = self.request, dict[str, ports.Port]()
         if request.reads_context and self.word_tower:
             found |= ports.text_ports("joined", 'the text and the context, with ". " between them')
         if request.reads_words and (self.of_fusion or not found):
@@ -130,9 +129,8 @@ class Graph(nn.Module):
         if self.photo_tower:
             rules = self.photo_tower.rules
             found = {"pixels": ports.pixels_port(rules.size)} | found
-            return found | (
-                {"photo_sizes": ports.PHOTO_SIZES} if self.of_fusion and rules.fit == "crop" else {}
-            )
+            places_patches = self.of_fusion and rules.fit == "crop"
+            return found | ({"photo_sizes": ports.PHOTO_SIZES} if places_patches else {})
         made_by = "the regions file" if self.finder else extractor.config.made_by
         found["region_features"] = ports.features_port(self.network.body.architecture.feature_width, made_by)
         found |= {"region_boxes": ports.REGION_BOXES} if extractor.knows_places else {}

@@ -14,6 +14,8 @@ from chiasm.nn.attention import AttentionPlan
 from chiasm.nn.blocks import Context, Stack
 from chiasm.nn.layout import Layout
 
+UNREAD: Any = None  # for the fields of a packed batch that a padded one has no use for
+
 _UNSEEN = -1e9  # Finite, so that a sequence with no real token gives numbers to ignore, and not NaN.
 
 

@@ -6,7 +6,7 @@ import torch
 
 # The sizes that are traced. They differ, or the exporter would take two axes for one.
 TRACED_SIZES = {
-    "batch": 3,
+    "batch": 10,
     "photos": 2,
     "photos_in_row": 4,
     "regions": 5,

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from chiasm.encoders.extractor import WHOLE_IMAGE
 from chiasm.encoders.regions import RegionExtractor
 from chiasm.encoders.stored import StoredConfig
-from chiasm.exporting.padding import as_stored
+from chiasm.exporting.padding import UNREAD, as_stored
 from chiasm.models.batch import Visuals
 from chiasm.models.bert_based import BertBased
 
@@ -23,9 +23,8 @@ class RegionFinder:
         self.extractor, self.cnn = extractor, model.cnn.cnn if model.cnn and model.runs_own_cnn else None
         self.with_tags = extractor.gives_tags and bool(extractor.class_names)
         self.outputs = ["features", "boxes", *["tags"] * self.with_tags]
-        extractor.extract(
-            [extractor.prepare(np.zeros((1, 1, 3), np.uint8))]
-        )  # No network can load in a trace.
+        # Its networks load at their first use, which must not fall within a trace.
+        extractor.extract([extractor.prepare(np.zeros((1, 1, 3), np.uint8))])
 
     def __call__(self, photo: Tensor) -> list[Tensor]:
         pixels = photo[None].permute(0, 3, 1, 2) / 255
@@ -69,14 +68,9 @@ class Photos:
         mask = self.mask.flatten()[picks] & (index >= 0)[..., None].expand(-1, -1, count).flatten(1)
         segments = (torch.arange(picks.shape[1]) >= count).long().expand_as(picks)
         # Tensors stand in for its arrays. The models only index with them.
-        parts: Any = (
-            self.features.flatten(0, 1),
-            self.boxes.flatten(0, 1),
-            picks.flatten(),
-            segments.flatten(),
-        )
-        unread: Any = None
-        return Visuals(*parts, lengths=unread, sets=unread, shown=[]), mask  # type: ignore[misc]
+        parts: Any = [each.flatten(0, 1) for each in (self.features, self.boxes, picks, segments)]
+        features, boxes, picked, numbers = parts
+        return Visuals(features, boxes, picked, numbers, lengths=UNREAD, sets=UNREAD, shown=[]), mask
 
 
 def _mean(features: Tensor, mask: Tensor) -> Tensor:

@@ -105,14 +105,17 @@ class PaddedBags:
         return (table[self.slots] * self.weights[..., None]).sum(1)
 
 
-def with_padded_bags(module: _M) -> _M:
+def with_padded_bags(module: nn.Module) -> Any:
     """A module that has `known` words, taking `Padded` pieces where it took arrays."""
     known: Any = module.known
     return replaced(module, known=replaced(known, bags=lambda text: PaddedBags(known, text)))
 
 
 def replaced(module: _M, **attributes: object) -> _M:
-    """A twin on the same weights, with these attributes in place of its own."""
+    """A twin on the same weights, with these attributes in place of its own.
+
+    Call its methods, `forward` too, and not the twin itself: a trace knows only the original.
+    """
     twin = copy.copy(module)
     vars(twin).update(attributes)
     return twin

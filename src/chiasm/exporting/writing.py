@@ -1,10 +1,11 @@
 """One trace of a run, written as the model and as parts that share its weights."""
 
+import io
 import json
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,15 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 
-import chiasm
 from chiasm.errors import RunError, first_line
 from chiasm.exporting.files import COMPANIONS, ExportFiles
 from chiasm.exporting.graph import Graph
 from chiasm.exporting.ports import OUTPUTS
 from chiasm.tasks.classify import Classify
 
-OPSET = 20  # The first with GELU. ONNX Runtime has it since 1.17.
+OPSET = 20  # The first with GELU.
 
+_EXPORTERS_LOGGERS = ("torch.onnx", "torch.export", "torch.fx", "onnxscript", "onnx_ir")
 _OF_REGIONS = ("features", "boxes", "tags")
 
 
@@ -58,7 +59,8 @@ def _trace(graph: Graph) -> ir.Model:
         for port in graph.inputs.values()
     )
     try:
-        with torch.no_grad(), silenced("torch.onnx", "onnxscript", "onnx_ir"):
+        # A trace that fails prints its whole graph.
+        with torch.no_grad(), silenced(*_EXPORTERS_LOGGERS), redirect_stderr(io.StringIO()):
             program = torch.onnx.export(
                 graph.eval(),
                 examples,
@@ -68,8 +70,6 @@ def _trace(graph: Graph) -> ir.Model:
                 opset_version=OPSET,
                 verbose=False,
             )
-    except chiasm.ChiasmError:
-        raise
     except Exception as error:  # A layer that does not trace may fail in any way.
         cause = first_line(error.__cause__ or error)
         raise RunError(f"Cannot export {graph.request.run.path}: its layers do not trace. {cause}") from error
@@ -103,7 +103,6 @@ def _write_part(graph: Graph, whole: Path, path: Path, outputs: Sequence[str], a
         for value in model.graph.inputs:
             value.name = str(value.name).replace("joined", "text")
     meanings = {value.name: value.doc_string for value in (*model.graph.inputs, *model.graph.outputs)}
-    model.producer_name, model.producer_version = "chiasm", chiasm.__version__
     for key, content in (about | {"meanings": meanings}).items():
         model.metadata_props[key] = json.dumps(content, ensure_ascii=False)
     ir.save(model, path, "protobuf")
