@@ -35,6 +35,7 @@ from chiasm.nn.linear import Linear
 from chiasm.nn.packing import Tokens, join, owners_of, positions_of, round_rows, starts_of, to_device
 
 _TEXTS_TO_SAMPLE = 256
+_WRITING_RATE = 1.5e-3 * 256  # times the width
 
 
 class BorrowedWords(nn.Module):
@@ -90,9 +91,10 @@ class Chiasm(FusionModel):
     @classmethod
     def defaults(cls, architecture: Architecture, settings: Settings) -> dict[str, Any]:
         assert architecture.towers is not None
-        return tower_defaults(architecture.towers, architecture.unfrozen, settings) | {
-            "contrast_loss": "infonce"
-        }
+        defaults = tower_defaults(architecture.towers, architecture.unfrozen, settings)
+        if settings.task == "generate" and architecture.unfrozen is not None:  # Only the stack trains.
+            defaults["learning_rate"] = _WRITING_RATE / architecture.stack.width
+        return defaults | {"contrast_loss": "infonce"}
 
     @property
     def adapts_towers(self) -> bool:
