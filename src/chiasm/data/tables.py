@@ -241,7 +241,7 @@ def _frame_rows(frame: Data) -> Iterable[Any]:
 
 def _folder_rows(folder: Path, encoding: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """[SPLIT/][LABEL/]photo.jpg, with one caption on each line of photo.txt. Failing photos, clips."""
-    files = list(_files_under(folder))
+    files = list(files_under(folder))
     roles = {path: role for path in files if (role := _ROLE_OF_SUFFIX.get(path.suffix.lower()))}
     found = [path for path, role in roles.items() if role == "image"] or list(roles)
     if len(roles) > 2 * len(found):
@@ -266,7 +266,7 @@ def _folder_rows(folder: Path, encoding: str | None) -> Iterator[tuple[str, dict
             yield place, row | {"text": caption, "id": f"{place}#{number}" if captions[1:] else place}
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
+def files_under(folder: Path) -> Iterator[Path]:
     """Relative paths, in order. Links are followed, unless they lead back up."""
     for parent, subfolders, names in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
