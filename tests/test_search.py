@@ -26,7 +26,7 @@ from chiasm.encoders.corpus import Corpus
 from chiasm.encoders.store import Store
 from chiasm.models.sizes import TOWERS_PRESETS
 from chiasm.objectives.popularity import popularity_of
-from chiasm.searching import snapshot, updating
+from chiasm.searching import indexing, snapshot, updating
 from chiasm.searching.embedding import Embedder
 from chiasm.searching.writing import Writer
 from chiasm.tasks.retrieval import Retrieval
@@ -293,7 +293,11 @@ def test_an_update_reads_and_embeds_only_what_changed(album, model, scenes, tmp_
     assert sorted(hashed) == ["2.png", "broken.png", "new.png", "renamed.png"]
     assert sorted(ids(reader.items())) == ["2.png", "3.png", "4.png", "5.png", "new.png", "renamed.png"]
     assert ids(reader.items(where="text~caption")) == ["3.png"] and finds_itself(reader)
-    assert changes(chiasm.index(album, out=out)) == {"rows": 6, "skipped": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(indexing, "read_table", None)
+        assert changes(chiasm.index(album, out=out)) == {"rows": 6, "skipped": 1}
+    (album / "3.txt").write_text("another")
+    assert changes(chiasm.index(album, out=out, **EXACT)) == {"rows": 6, "updated": 1, "skipped": 1}
     assert changes(chiasm.index(album.rename(tmp_path / "moved"), out=out, **EXACT)).get("embedded") is None
     assert reader.photo("4.png") == tmp_path / "moved/4.png"
     assert len(list(out.glob("*/_versions/*.manifest"))) == 1 and not cache.exists()

@@ -16,7 +16,7 @@ from chiasm.data.columns import Needs
 from chiasm.data.examples import Example, Row, writable
 from chiasm.data.questions import QuestionReader
 from chiasm.data.rows import rows_of
-from chiasm.data.tables import Table
+from chiasm.data.tables import Table, files_under
 from chiasm.errors import DataError
 from chiasm.files import stamp
 from chiasm.searching.fields import Column, Fields, magnitude_of, shown_name
@@ -59,6 +59,11 @@ def content_of(example: Example) -> str:
     """Equal for examples that have equal vectors. Their files must have been read."""
     roles = [clip.role for clip in example.clips]
     return digest_of([file.digest for file in files(example)], roles, example.text, example.table)
+
+
+def listing_of(folder: Path, reading: TableSettings) -> str:
+    """Equal while all that a folder's collection comes from is. It is much quicker than reading one."""
+    return digest_of(folder, reading, [(str(path), stamp(folder / path)) for path in files_under(folder)])
 
 
 def read_collection(

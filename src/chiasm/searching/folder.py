@@ -24,6 +24,7 @@ class Settled(BaseModel, frozen=True, extra="forbid"):
     """What the last update left, if it ran to its end."""
 
     state: str  # of the whole collection
+    listing: str = ""  # of its files, if it is a folder
     rows: int
     skipped: int
     first_skipped: str

@@ -11,7 +11,7 @@ from chiasm.data.columns import Needs, expected_keys, find_sources
 from chiasm.data.rows import leave_out_bad
 from chiasm.data.tables import Data, Table, read_table
 from chiasm.errors import SettingsError
-from chiasm.searching.collection import read_collection
+from chiasm.searching.collection import Collection, listing_of, read_collection
 from chiasm.searching.folder import IndexFolder, Manifest, Settled
 from chiasm.searching.pinning import open_model, open_pinned, pin_of
 
@@ -50,11 +50,17 @@ class Indexing:
         before = folder.earlier(overwrite)
         remembered = before.reading if before else TableSettings()
         reading = reading.with_defaults(separator=remembered.separator, encoding=remembered.encoding)
-        table = read_table(data, expected_keys(reading.column, remembered.column), reading.encoding)
         source = str(Path(data).expanduser().resolve()) if isinstance(data, str | os.PathLike) else None
+        # A `--column` template could name files outside the folder.
+        is_whole = source and Path(source).is_dir() and not (reading.column or remembered.column)
+        self.listing = listing_of(Path(str(source)), reading) if is_whole else ""
+        self.collection: Collection | None = None  # if it had to be read
         if before:
-            manifest = self._checked(before, model, of)
-        else:
+            self.manifest = manifest = self._checked(before, model, of)
+            if (settled := self._settled()) and self.listing and settled.listing == self.listing:
+                return
+        table = read_table(data, expected_keys(reading.column, remembered.column), reading.encoding)
+        if not before:
             self.run = run = open_model(model, hardware)
             remembered = run.config.settings
             reading = reading.with_defaults(separator=remembered.separator)
@@ -66,14 +72,19 @@ class Indexing:
         self.manifest = manifest.model_copy(update={"source": source, "reading": reading})
 
     def update(self, allow_drop: bool) -> Changes:
-        folder, manifest, settled = self.folder, self.manifest, self.manifest.settled
-        if not (settled and settled.state == self.collection.state and folder.table(manifest).exists()):
-            return self._write(allow_drop)
-        if manifest != folder.read():
-            folder.write(manifest)
+        settled, collection = self._settled(), self.collection
+        if collection and not (settled and settled.state == collection.state):
+            return self._write(collection, allow_drop)
+        assert settled is not None
+        settled = settled.model_copy(update={"listing": self.listing})
+        if (manifest := self.manifest.model_copy(update={"settled": settled})) != self.folder.read():
+            self.folder.write(manifest)
         if settled.skipped:
             log.warning(f"Skipped {settled.skipped:,} rows as before, first {settled.first_skipped}.")
         return Changes(settled.rows, skipped=settled.skipped)
+
+    def _settled(self) -> Settled | None:
+        return self.manifest.settled if self.folder.table(self.manifest).exists() else None
 
     def _checked(self, before: Manifest, model: "Run | PathLike | None", of: "Modalities | None") -> Manifest:
         if of is not None and set(as_names(of)) != set(before.of):
@@ -85,13 +96,13 @@ class Indexing:
         self.run, pin = open_pinned(before.model, self.folder.path, model, self.hardware)
         return before.model_copy(update={"model": pin})
 
-    def _write(self, allow_drop: bool) -> Changes:
+    def _write(self, collection: Collection, allow_drop: bool) -> Changes:
         from chiasm.searching.updating import Update
         from chiasm.searching.writing import Writer
 
         folder, manifest = self.folder, self.manifest.model_copy(update={"settled": None})
         writer = Writer(folder.table(manifest))
-        update, embedder = Update(self.collection, writer), None
+        update, embedder = Update(collection, writer), None
         update.refuse_if_all_bad()
         if not allow_drop:
             update.refuse_mass_loss(self.is_same_source, folder.path)
@@ -107,7 +118,13 @@ class Indexing:
         folder.remove_leftovers(manifest)
         partitioned_rows = writer.finish(manifest.partitioned_rows)
         first = bad[0].complaint if bad else ""
-        settled = Settled(state=self.collection.state, rows=len(rows), skipped=len(bad), first_skipped=first)
+        settled = Settled(
+            state=collection.state,
+            listing=self.listing,
+            rows=len(rows),
+            skipped=len(bad),
+            first_skipped=first,
+        )
         folder.write(manifest.model_copy(update={"settled": settled, "partitioned_rows": partitioned_rows}))
         added = sum(row.id not in update.stored for row in update.written)
         return Changes(
