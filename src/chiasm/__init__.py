@@ -1,4 +1,4 @@
-"""Pre-train, fine-tune and evaluate vision-language models from raw photos."""
+"""Pre-train, fine-tune, evaluate and serve vision-language models from raw photos."""
 
 import os
 from importlib import import_module

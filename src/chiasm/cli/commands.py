@@ -39,7 +39,7 @@ from chiasm.cli.options import with_settings
 from chiasm.config import GROUPS, DecodingSettings, HardwareSettings, TableSettings, as_names
 
 app = typer.Typer(
-    help="Pre-train, fine-tune and evaluate vision-language models from raw photos.",
+    help="Pre-train, fine-tune, evaluate and serve vision-language models from raw photos.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
