@@ -132,7 +132,7 @@ def test_self_critical_steps_raise_the_reward(trained, few_scenes):
     before = run.evaluate(data, temperature=1, sampling_seed=0)["cider"]
     stepper = stepper_for(run, data, self_critical=1, batch_size=len(data))
     for step in range(30):
-        stepper(step, 1e-3)
+        stepper(step, 1e-2)
     assert run.evaluate(data, temperature=1, sampling_seed=0)["cider"] > 1.4 * before > 0
 
 

@@ -25,6 +25,7 @@ from chiasm.objectives.writer import WRITER, CachedPen, Tables, Writer, teacher_
 _MOST_TARGETS = 5  # of a row, in one step
 _MOST_SHARING = 8  # Texts of one prefix attend in one square, which must stay small.
 _SAMPLES = 5
+_SELF_CRITICAL_RATE = 0.1  # Its gradient is mostly noise.
 _NO_WORDS = np.empty(0, np.int32)
 # Unless the reward sees where a text ends, it pays for tails such as "with a".
 _LAST_WORD = " endoftext"
@@ -86,6 +87,7 @@ class Writing(FusionObjective):
 
     def before_step(self, network: Network, share: float) -> None:
         self.critic = network if share >= 1 - self.settings.self_critical else None
+        self.rate_share = _SELF_CRITICAL_RATE if self.critic else 1.0
 
     def pair(self, pairs: list[Pair], corpus: Corpus, rngs: Generators) -> tuple[list[Pair], Targets]:
         if self.critic:

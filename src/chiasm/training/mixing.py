@@ -41,6 +41,7 @@ class MixedStepper(Stepper):
             changes |= {"accumulate": settings.accumulate} if settings.accumulate else {}
             self.parts[name] = new_stepper(own, task, rows, task.settings.model_copy(update=changes))
             self.parts[name].weight = share
+        self.objectives = [each for part in self.parts.values() for each in part.objectives]
         self.batch_size = sum(part.batch_size for part in self.parts.values())
 
     @property
