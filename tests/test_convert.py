@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import string
 
 import numpy as np
@@ -196,6 +197,23 @@ def test_a_run_answers_only_from_its_own_extractors_features(save, out, tmp_path
         run.predict(scenes.questions)
     with pytest.raises(SettingsError, match=r"reads features from vinvl.*These are from bottom-up"):
         run.predict(ROWS, features=write_bottom_up(tmp_path, PHOTOS))
+
+
+def test_oscars_captioning_checkpoint_writes_prose_and_trains_on(save, out, tmp_path):
+    state = {name: each for name, each in oscar().items() if not name.startswith("classifier")}
+    state |= layer("cls.predictions.transform.dense", WIDTH, WIDTH)
+    state |= layer("cls.predictions.transform.LayerNorm", WIDTH)
+    state["cls.predictions.decoder.weight"] = torch.randn(len(PIECES), WIDTH)
+    state["cls.predictions.bias"] = torch.zeros(len(PIECES)).index_fill(0, torch.tensor([0, 2, 4]), -99)
+    run, own = chiasm.convert("vinvl", save(state), out=out, **EXACT), {"features_from": "vinvl"}
+    own["features"] = write_oscar(tmp_path, PHOTOS)
+    assert (run.config.task, run.config.settings.max_tokens) == ("generate", 18)
+    for answer in run.predict(ROWS[:3], require="Dog", **own):
+        assert re.fullmatch(r"[a-z0-9? ]*\bDog\b[a-z0-9? ]*", answer["output"])
+    rows = [{"image": row["image"], "target": "A dog"} for row in ROWS]
+    settings = {"task": "generate", "model": out, "steps": 1, "validations": 1, **own, **EXACT}
+    tuned = chiasm.finetune(rows, out=tmp_path / "tuned", **settings)
+    assert tuned.config.labels.pieces == [*run.config.labels.pieces, (" A", PIECES.index("a"))]
 
 
 def test_oscars_retrieval_head_ranks_every_pair(save, out, tmp_path):

@@ -15,6 +15,9 @@ from torch.testing import assert_close
 from uncached import UncachedPen
 
 import chiasm
+from chiasm.config import TableSettings
+from chiasm.data.products import write_products
+from chiasm.data.rows import read_rows
 from chiasm.encoders import hub
 from chiasm.encoders.corpus import Pair
 from chiasm.encoders.lexicon import END, Lexicon, as_prose
@@ -23,6 +26,7 @@ from chiasm.models import MODELS
 from chiasm.nn.constraints import Demand
 from chiasm.nn.decoding import Search, decode
 from chiasm.objectives.writer import CachedPen, Tables, teacher_forced
+from chiasm.tasks import Generate
 from chiasm.tasks.required_words import Speller
 
 WRITERS = [name for name, model in MODELS.items() if "fusion" in model.offers]
@@ -250,6 +254,35 @@ def test_references_may_be_rows_or_a_list(trained, few_scenes):
     by_lists = run.evaluate([{"image": image, "target": texts} for image, texts in listed.items()])
     for name in "cider", "bleu4", "rouge_l":
         assert by_rows[name] == pytest.approx(by_lists[name])
+
+
+def test_the_separator_splits_answers_but_no_sentence():
+    def targets(**cells):
+        [row] = read_rows([{"text": "a", **cells}], Generate.needs, TableSettings(separator=";")).all
+        return row.truth.targets
+
+    assert targets(target="one; two") == ("one; two",) == targets(target="one; two", answers="yes;no")
+    assert targets(answers="yes;no") == ("yes", "no")
+
+
+def test_scale_writes_about_video_and_sound(tmp_path):
+    table = write_products(tmp_path, 10)
+    columns = {"target": "text", "image": "", "table": ""}
+    run = chiasm.finetune(
+        table, out=tmp_path / "run", task="generate", model="scale", column=columns, **BRIEF | TINY
+    )
+    video, *sounds = (
+        tmp_path / name for name in ("videos/00000.mp4", "sounds/00000.wav", "sounds/00001.wav")
+    )
+    inputs = [{"video": video}, *({"audio": each} for each in sounds), {"video": video, "audio": sounds[1]}]
+    assert len({answer["confidence"] for answer in perturb(run).predict_each(inputs)}) == 4
+
+
+def test_it_is_one_task_among_others(few_scenes, rows, tmp_path):
+    tables, settings = (few_scenes.questions, few_scenes.captions), BRIEF | TINY | {"self_critical": 0.5}
+    run = chiasm.finetune(*tables, out=tmp_path, task="classify,generate", **settings)
+    assert run.metrics["validation"]["generate/perplexity"] > 1
+    assert "yak" in run.predict(image=rows[0]["image"], task="generate", require="yak")["output"]
 
 
 def test_open_questions_are_scored_by_their_answers(few_scenes, tmp_path):

@@ -100,7 +100,7 @@ class QuestionReader:
             tuple(found.get("target_boxes", ())),
             tuple(Relation(**dict(each)) for each in found["relations"]) if "relations" in found else None,
             path,
-            names_in(cells.get("target"), self.separator, "target"),
+            self._targets(cells),
         )
         if truth.relevance and len(truth.relevance) != len(choices):
             raise DataError(f"it has {len(choices)} choices but a relevance for {len(truth.relevance)}")
@@ -125,6 +125,13 @@ class QuestionReader:
         each = [item if isinstance(item, Mapping) else {"text": item} for item in items]
         photos = [pictures_in(item.get("image"), self.folder, self.separator) for item in each]
         return [item.get("text") for item in each], photos
+
+    def _targets(self, cells: Mapping[str, Any]) -> tuple[str, ...]:
+        """A sentence may well hold the separator, so it splits only answers that stand in for targets."""
+        targets = names_in(cells.get("target"), None, "target")
+        if targets and targets == names_in(cells.get("answers"), None, "answers"):
+            return names_in(cells["answers"], self.separator, "answers")
+        return targets
 
     def _triple(self, cell: Any) -> tuple[str, ...]:
         if len(triple := names_in(cell, self.separator or ",", "triple")) not in (0, 3):
