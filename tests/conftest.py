@@ -12,9 +12,11 @@ from checkpoints import save_towers
 
 import chiasm
 from chiasm.cli import main
+from chiasm.data.labels import LabelSet
 from chiasm.data.rows import read_rows
 from chiasm.data.scenes import write_scenes
 from chiasm.encoders.corpus import Corpus
+from chiasm.encoders.lexicon import Lexicon
 from chiasm.encoders.store import Store
 from chiasm.objectives.base import prepare_lesson
 from chiasm.training.step import Stepper
@@ -106,7 +108,10 @@ def stepper_for(run, data, **changes):
     run.extractor.read_from(settings)
     rows = read_rows(data, task.needs_for(run.config.offers), settings).all
     corpus = Corpus(store.fill(rows), run.tokenizer, store).extracted()
-    objectives = type(task)(settings, task.labels, task.offers).objectives()
+    labels = task.labels
+    if "captioning" in (settings.objectives or ()) and not labels.pieces:
+        labels = LabelSet(pieces=Lexicon.learn([row.example.text for row in rows], run.tokenizer).pieces)
+    objectives = type(task)(settings, labels, task.offers).objectives()
     torch.manual_seed(0)
     for each in objectives:
         if each.head not in run.model.heads:
