@@ -1,6 +1,6 @@
 """Beam search: Chiasm's cached decoder, against itself with no cache and against transformers' GIT.
 
-    python benchmarks/generate.py [--photos 8] [--json]
+    python benchmarks/generate.py [--photos 4] [--json]
 
 All have GIT base's text decoder with random weights, a prefix of 198 tokens, and outputs of one fixed
 length. Ours is Oscar, whose probe makes two tokens of each step. No side has an image encoder: GIT's is
@@ -76,7 +76,7 @@ def git_side(photos: int, settings: Settings, hardware: Hardware) -> Callable[[]
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    options.add_argument("--photos", type=int, default=8, help="In the batch.")
+    options.add_argument("--photos", type=int, default=4, help="In the batch.")
     options.add_argument("--tokens", type=int, default=20, help="Chosen for each text, the end included.")
     options.add_argument("--beams", type=int, default=5)
     options.add_argument("--rounds", type=int, default=3, help="The side with no cache runs once.")

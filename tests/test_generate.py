@@ -130,13 +130,14 @@ def test_any_split_of_a_step_gives_its_gradient(model, critical, trained, rows):
     assert any(each.any() for name, each in gradients.items() if "appearance" in name)
 
 
-def test_self_critical_steps_raise_the_reward(trained, few_scenes):
+def test_self_critical_steps_raise_the_reward(trained, few_scenes, monkeypatch):
+    monkeypatch.setattr("chiasm.objectives.writing._SELF_CRITICAL_RATE", 1.0)  # Thirty steps must show it.
     run = trained("chiasm", "generate")
     data = [row for row in read_scene_rows(few_scenes.captions) if row["split"] == "train"][:40]
     before = run.evaluate(data, temperature=1, sampling_seed=0)["cider"]
     stepper = stepper_for(run, data, self_critical=1, batch_size=len(data))
     for step in range(30):
-        stepper(step, 1e-2)
+        stepper(step, 1.0)
     assert run.evaluate(data, temperature=1, sampling_seed=0)["cider"] > 1.4 * before > 0
 
 

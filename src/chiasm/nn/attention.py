@@ -98,10 +98,8 @@ class Attention(nn.Module):
         if that is."""
         if context is None:
             projected = self.qkv(tokens)
-            grouped, read = (
-                plan.keys.spread(projected, 3, self.heads),
-                projected[:, projected.shape[1] // 3 :],
-            )
+            grouped = plan.keys.spread(projected, 3, self.heads)
+            read = projected[:, projected.shape[1] // 3 :]
         else:
             queries = plan.queries.spread(self.queries(tokens), 1, self.heads)
             read = linear(context, *(partner or self)._split()[1])

@@ -1,5 +1,6 @@
 """What an objective is, and how several of them turn rows into one supervised batch."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -51,7 +52,7 @@ class Objective(ABC):
     # Heads of an earlier run, the best first, that `start_head` can make use of if its own is not kept.
     starts_from: ClassVar[tuple[str, ...]] = ()
 
-    rate_share = 1.0  # of the learning rate, that a step with it can bear. `before_step` may change it.
+    most_rate = math.inf  # The learning rate that a step with it can bear. `before_step` may change it.
 
     def __init__(self, settings: Settings, labels: LabelSet) -> None:
         self.settings, self.labels = settings, labels

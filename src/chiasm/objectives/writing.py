@@ -1,5 +1,6 @@
 """Learning to write a row's target: piece by piece, and at last perhaps by the CIDEr-D of its own texts."""
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import ClassVar
 
@@ -15,6 +16,7 @@ from chiasm.metrics.captions import Cider
 from chiasm.models.base import FusionModel, Model
 from chiasm.models.batch import Batch, Encoded
 from chiasm.models.network import Network
+from chiasm.models.sizes import default_learning_rate
 from chiasm.nn.constraints import Demand
 from chiasm.nn.decoding import Alphabet, Search, decode
 from chiasm.nn.packing import to_device
@@ -25,7 +27,7 @@ from chiasm.objectives.writer import WRITER, CachedPen, Tables, Writer, teacher_
 _MOST_TARGETS = 5  # of a row, in one step
 _MOST_SHARING = 8  # Texts of one prefix attend in one square, which must stay small.
 _SAMPLES = 5
-_SELF_CRITICAL_RATE = 0.1  # Its gradient is mostly noise.
+_SELF_CRITICAL_RATE = 0.15  # of the usual one. Its gradient is mostly noise, and five times this does harm.
 _NO_WORDS = np.empty(0, np.int32)
 # Unless the reward sees where a text ends, it pays for tails such as "with a".
 _LAST_WORD = " endoftext"
@@ -87,7 +89,8 @@ class Writing(FusionObjective):
 
     def before_step(self, network: Network, share: float) -> None:
         self.critic = network if share >= 1 - self.settings.self_critical else None
-        self.rate_share = _SELF_CRITICAL_RATE if self.critic else 1.0
+        usual = default_learning_rate(network.body.architecture.stack)
+        self.most_rate = _SELF_CRITICAL_RATE * usual if self.critic else math.inf
 
     def pair(self, pairs: list[Pair], corpus: Corpus, rngs: Generators) -> tuple[list[Pair], Targets]:
         if self.critic:

@@ -125,9 +125,9 @@ class Stepper:
         """At a rate of 0 it leaves the model as it was."""
         losses = self.backward(step)
         self.accelerator.clip_grad_norm_(self.network.parameters(), _MAX_GRADIENT_NORM)
-        bearable = min(each.rate_share for each in self.objectives)
+        rate = min([learning_rate, *(each.most_rate for each in self.objectives)])
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate * bearable * group["rate_share"]
+            group["lr"] = rate * group["rate_share"]
         self._optimizer.step()
         self._optimizer.zero_grad()
         if learning_rate:
